@@ -1,0 +1,57 @@
+from keras import ops
+
+from ..backend import Tensor
+from ..configurable import LearningRate
+from ..optimizer import Optimizer
+from ..rules import Hyperparameters, State, Update, lerp, rms, zeros
+from ..settings import POSITIVE, flag, number, size
+
+
+class Adafactor(Optimizer):
+    """RMSprop that keeps only a matrix's row and column means (Shazeer and Stern, 2018).
+
+        β = 1 - t^c
+        r, s = running means of g² + ε₁ along the two longest axes
+        u = g / √(r s / mean(r))
+        θ = θ - min(η, 1/√t) max(ε₂, rms(θ)) u / max(1, rms(u) / d)
+
+    A variable whose second longest axis is under `min_dim_size_to_factor` keeps all of g².
+    Without `relative_step`, the rate is η alone.
+    """
+
+    learning_rate: LearningRate = number(0.001)
+    beta_2_decay: float = number(-0.8, "(-inf, 0)")
+    epsilon_1: float = number(1e-30, POSITIVE)
+    epsilon_2: float = number(1e-3)
+    clip_threshold: float = number(1.0, POSITIVE)
+    relative_step: bool = flag(True)
+    min_dim_size_to_factor: int = size(128)
+
+    rate_range = (1e-3, 0.3)
+
+    def _factored_axes(self, w: Tensor) -> list[int]:
+        axes = sorted(range(len(w.shape)), key=lambda axis: w.shape[axis])[-2:]
+        return axes if len(axes) == 2 and w.shape[axes[0]] >= self.min_dim_size_to_factor else []
+
+    def init(self, w: Tensor, h: Hyperparameters) -> State:
+        if not (axes := self._factored_axes(w)):
+            return zeros(w, "v")
+        s, r = (ops.zeros_like(ops.mean(w, axis, keepdims=True)) for axis in axes)
+        return State(r=r, s=s)
+
+    def rule(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
+        beta = 1 - ops.power(h.t, h.beta_2_decay)
+        square = g * g + h.epsilon_1
+        if axes := self._factored_axes(w):
+            s = lerp(ops.mean(square, axes[0], keepdims=True), state.s, beta)
+            r = lerp(ops.mean(square, axes[1], keepdims=True), state.r, beta)
+            u = g * ops.rsqrt(r / ops.mean(r, axes[0], keepdims=True)) * ops.rsqrt(s)
+            new = State(r=r, s=s)
+        else:
+            new = State(v=lerp(square, state.v, beta))
+            u = g * ops.rsqrt(new.v)
+        rate = (
+            ops.minimum(h.learning_rate, ops.rsqrt(h.t)) if self.relative_step else h.learning_rate
+        )
+        scale = ops.maximum(h.epsilon_2, rms(w)) / ops.maximum(rms(u) / h.clip_threshold, 1.0)
+        return rate * scale * u, new

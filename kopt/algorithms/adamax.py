@@ -1,0 +1,30 @@
+from keras import ops
+
+from ..backend import Tensor
+from ..configurable import LearningRate
+from ..optimizer import MomentumMethod
+from ..rules import Hyperparameters, State, Update, debias, lerp, ratio, zeros
+from ..settings import FRACTION, number
+
+
+class Adamax(MomentumMethod):
+    """Adam with a fading maximum in place of the root mean square (Kingma and Ba, 2015).
+
+    u = max(β₂ u, |g| + ε)
+    θ = θ - η m̂ / u
+    """
+
+    learning_rate: LearningRate = number(0.002)
+    beta_1: float = number(0.9, FRACTION)
+    beta_2: float = number(0.999, FRACTION)
+    epsilon: float = number(1e-8)
+
+    rate_range = (3e-4, 0.3)
+
+    def init(self, w: Tensor, h: Hyperparameters) -> State:
+        return zeros(w, "m", "u")
+
+    def rule(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
+        m = lerp(g, state.m, h.beta_1)
+        u = ops.maximum(h.beta_2 * state.u, ops.abs(g) + h.epsilon)
+        return h.learning_rate * ratio(debias(m, h.beta_1, h.t), u), State(m=m, u=u)

@@ -1,0 +1,37 @@
+from keras import ops
+
+from ..backend import Tensor
+from ..configurable import LearningRate
+from ..optimizer import MomentumMethod
+from ..rules import Hyperparameters, State, Update, debias, lerp, over_root, zeros
+from ..settings import FRACTION, number
+
+
+class Adan(MomentumMethod):
+    """Adaptive Nesterov momentum, from differences of gradients (Xie et al., 2022).
+
+    m = β₁ m + (1 - β₁) g
+    v = β₂ v + (1 - β₂) Δg
+    n = β₃ n + (1 - β₃) (g + (1 - β₂) Δg)²
+    θ = θ - η (m̂ + (1 - β₂) v̂) / (√(n̂ + ε) + ε)
+    """
+
+    learning_rate: LearningRate = number(0.001)
+    beta_1: float = number(0.98, FRACTION)
+    beta_2: float = number(0.92, FRACTION)
+    epsilon: float = number(1e-8)
+    beta_3: float = number(0.99, FRACTION)
+
+    rate_range = (3e-4, 0.3)
+
+    def init(self, w: Tensor, h: Hyperparameters) -> State:
+        return zeros(w, "m", "v", "n", "g")
+
+    def rule(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
+        change = ops.where(h.t > 1, g - state.g, ops.zeros_like(g))
+        m = lerp(g, state.m, h.beta_1)
+        v = lerp(change, state.v, h.beta_2)
+        n = lerp(ops.square(g + (1 - h.beta_2) * change), state.n, h.beta_3)
+        ahead = debias(m, h.beta_1, h.t) + (1 - h.beta_2) * debias(v, h.beta_2, h.t)
+        step = over_root(ahead, debias(n, h.beta_3, h.t) + h.epsilon, h.epsilon)
+        return h.learning_rate * step, State(m=m, v=v, n=n, g=g)

@@ -1,0 +1,51 @@
+from keras import ops
+
+from ..backend import Tensor
+from ..configurable import LearningRate
+from ..optimizer import Optimizer
+from ..rules import Hyperparameters, State, Update, ratio, zeros
+from ..settings import number
+
+
+class Ftrl(Optimizer):
+    """Follow the regularized leader, which gives exact zeros under L1 (McMahan et al., 2013).
+
+        n' = n + g²
+        z = z + g + 2 λ₃ θ - θ (n'⁻ᵖ - n⁻ᵖ) / η
+        θ = (clip(z, ±λ₁) - z) / ((n'⁻ᵖ + β) / η + 2 λ₂)
+
+    The weights are a function of z. So where something else has set them, z is set to match.
+    """
+
+    learning_rate: LearningRate = number(0.001)
+    learning_rate_power: float = number(-0.5, "(-inf, 0]")
+    initial_accumulator_value: float = number(0.1)
+    l1_regularization_strength: float = number(0.0)
+    l2_regularization_strength: float = number(0.0)
+    l2_shrinkage_regularization_strength: float = number(0.0)
+    beta: float = number(0.0)
+
+    elementwise = True
+    applies_weight_decay = True
+    rate_range = (3e-3, 3.0)
+
+    def init(self, w: Tensor, h: Hyperparameters) -> State:
+        return State(zeros(w, "n", "z"), last=w)
+
+    def rule(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
+        rate, l1 = h.learning_rate, h.l1_regularization_strength
+        n = state.n + g * g
+        before, after = (
+            ops.power(x + h.initial_accumulator_value, -h.learning_rate_power) for x in (state.n, n)
+        )
+
+        def stiffness(root: Tensor) -> Tensor:
+            return (root + h.beta) / rate + 2 * h.l2_regularization_strength
+
+        z = ops.where(ops.equal(w, state.last), state.z, -w * stiffness(before) - ops.sign(w) * l1)
+        decayed = w - rate * h.weight_decay * w
+        z = z + g + (2 * h.l2_shrinkage_regularization_strength - (after - before) / rate) * decayed
+        step = w - ratio(ops.clip(z, -l1, l1) - z, stiffness(after))
+        # A rate of 0, where a warm-up starts, would leave z infinite for good.
+        step, z = ops.where(rate > 0, step, ops.zeros_like(w)), ops.where(rate > 0, z, state.z)
+        return step, State(n=n, z=z, last=w - step)

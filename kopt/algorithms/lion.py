@@ -1,0 +1,28 @@
+from keras import ops
+
+from ..backend import Tensor
+from ..configurable import LearningRate
+from ..optimizer import MomentumMethod
+from ..rules import Hyperparameters, State, Update, lerp, zeros
+from ..settings import FRACTION, number
+
+
+class Lion(MomentumMethod):
+    """The sign of a momentum (Chen et al., 2023). It wants a rate 3 to 10 times below Adam's.
+
+    θ = θ - η sign(β₁ m + (1 - β₁) g)
+    m = β₂ m + (1 - β₂) g
+    """
+
+    learning_rate: LearningRate = number(1e-4)
+    beta_1: float = number(0.9, FRACTION)
+    beta_2: float = number(0.99, FRACTION)
+
+    rate_range = (1e-5, 1e-2)
+
+    def init(self, w: Tensor, h: Hyperparameters) -> State:
+        return zeros(w, "m")
+
+    def rule(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
+        step = ops.sign(lerp(g, state.m, h.beta_1))
+        return h.learning_rate * step, State(m=lerp(g, state.m, h.beta_2))

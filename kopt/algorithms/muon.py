@@ -1,0 +1,109 @@
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from keras import ops
+
+from ..backend import Tensor, Variable
+from ..configurable import LearningRate
+from ..matrices import Matrix, layer_and_name, matrix_shapes, output_layer, transpose
+from ..optimizer import MomentumMethod
+from ..rules import (
+    Hyperparameters,
+    State,
+    Update,
+    debias,
+    lerp,
+    nesterov_average,
+    norm,
+    over_root,
+    ratio,
+    zeros,
+)
+from ..selection import path_of
+from ..settings import FRACTION, POSITIVE, flag, number, patterns, size
+
+
+class Muon(MomentumMethod):
+    """Momentum, orthogonalized, for hidden kernels; AdamW for the rest (Jordan et al., 2024).
+
+        m = β m + (1 - β) g
+        X = m̂ / ‖m̂‖, then `ns_steps` times: X = a X + (b A + c A²) X with A = X Xᵀ
+        θ = θ - η (s X + λ θ)
+
+    s = `rms_rate` √max(inputs, outputs) gives steps the size of AdamW's, so one rate serves both
+    (Liu et al., 2025). With `rms_rate=None`, s = √max(1, outputs / inputs).
+
+    Biases, norms, embeddings and the output layer go to AdamW. `exclude_layers` sends more there,
+    `include_layers` brings kernels back, and `routing` shows the result.
+    """
+
+    learning_rate: LearningRate = number(0.001)
+    adam_beta_1: float = number(0.9, FRACTION)
+    adam_beta_2: float = number(0.999, FRACTION)
+    adam_weight_decay: float | None = number(0.0, optional=True, fixed_at="never")
+    epsilon: float = number(1e-8)
+    momentum: float = number(0.95, FRACTION)
+    nesterov: bool = flag(True)
+    ns_steps: int = size(5)
+    rms_rate: float | None = number(0.2, POSITIVE, optional=True)
+    adam_lr_ratio: float = number(1.0)
+    muon_a: float = number(3.4445, "(-inf, inf)")
+    muon_b: float = number(-4.7750, "(-inf, inf)")
+    muon_c: float = number(2.0315, "(-inf, inf)")
+    exclude_layers: Any = patterns()
+    include_layers: Any = patterns()
+    exclude_embeddings: bool = flag(True)
+
+    applies_weight_decay = True
+
+    def plan(self, variables: Sequence[Variable]) -> list[Matrix | None]:
+        for_adam = output_layer(variables)
+        if self.exclude_embeddings:
+            for_adam |= {i for i, v in enumerate(variables) if "embedding" in layer_and_name(v)[1]}
+        for_adam -= self.select("include_layers", variables)
+        for_adam |= self.select("exclude_layers", variables)
+        return [None if i in for_adam else x for i, x in enumerate(matrix_shapes(variables))]
+
+    def routing(self, variables: Sequence[Variable] | None = None) -> dict[str, str]:
+        """Each variable's path and rule, such as `"muon 64x32"` or `"adamw"`."""
+        variables = self.model_variables if variables is None else variables
+        return {
+            path_of(v): f"muon {matrix[0]}x{matrix[1]}" if matrix else "adamw"
+            for v, matrix in zip(variables, self.plan(variables), strict=True)
+        }
+
+    def init(self, w: Tensor, h: Hyperparameters) -> State:
+        return zeros(w, "m") if h.plan else zeros(w, "m", "v")
+
+    def rule(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
+        if h.plan is None:
+            return self._adamw(g, w, state, h)
+        m = lerp(g, state.m, h.momentum)
+        m_hat = (
+            nesterov_average(g, m, h.momentum, h.t) if self.nesterov else debias(m, h.momentum, h.t)
+        )
+        inputs, outputs = h.plan
+        if h.rms_rate is None:
+            scale = math.sqrt(max(1, outputs / inputs))
+        else:
+            scale = h.rms_rate * math.sqrt(max(inputs, outputs))
+        x = ops.reshape(self._orthogonalize(ops.reshape(m_hat, h.plan), h), w.shape)
+        return h.learning_rate * (scale * x + h.weight_decay * w), State(m=m)
+
+    def _orthogonalize(self, x: Tensor, h: Hyperparameters) -> Tensor:
+        if x.shape[0] > x.shape[1]:
+            return transpose(self._orthogonalize(transpose(x), h))
+        x = ratio(x, norm(x) + h.epsilon)
+        for _ in range(self.ns_steps):
+            gram = x @ transpose(x)
+            x = h.muon_a * x + (h.muon_b * gram + h.muon_c * (gram @ gram)) @ x
+        return x
+
+    def _adamw(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
+        m = lerp(g, state.m, h.adam_beta_1)
+        v = lerp(g * g, state.v, h.adam_beta_2)
+        step = over_root(debias(m, h.adam_beta_1, h.t), debias(v, h.adam_beta_2, h.t), h.epsilon)
+        if h.decays:
+            step = step + h.adam_weight_decay * w
+        return h.learning_rate * h.adam_lr_ratio * step, State(m=m, v=v)

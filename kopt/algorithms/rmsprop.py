@@ -1,0 +1,45 @@
+from keras import ops
+
+from ..backend import Tensor
+from ..configurable import LearningRate
+from ..optimizer import MomentumMethod
+from ..rules import Hyperparameters, State, Update, debias, lerp, over_root, zeros
+from ..settings import FRACTION, flag, number
+
+
+class RMSprop(MomentumMethod):
+    """Steps scaled by a running root mean square (Tieleman and Hinton, 2012).
+
+        G = ρ G + (1 - ρ) g²
+        θ = θ - η g / √(G + ε)
+
+    `centered` takes the squared running mean of g from G (Graves, 2013), `bias_correction` divides
+    both by 1 - ρᵗ, and `momentum` acts on the scaled steps. `lazy` leaves an embedding's rows,
+    and their state, alone while they have no gradient.
+    """
+
+    learning_rate: LearningRate = number(0.001)
+    rho: float = number(0.9, FRACTION)
+    momentum: float = number(0.0, FRACTION, neutral=0.0)
+    epsilon: float = number(1e-8)
+    centered: bool = flag(False)
+    bias_correction: bool = flag(False)
+    epsilon_in_root: bool = flag(True)
+    lazy: bool = flag(False)
+
+    def init(self, w: Tensor, h: Hyperparameters) -> State:
+        return zeros(w, "square", *["mean"] * self.centered, *["v"] * (h.momentum is not None))
+
+    def rule(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
+        def corrected(average: Tensor) -> Tensor:
+            return debias(average, h.rho, h.t) if self.bias_correction else average
+
+        new = State(square=lerp(g * g, state.square, h.rho))
+        spread = corrected(new.square)
+        if self.centered:
+            new["mean"] = lerp(g, state.mean, h.rho)
+            spread = ops.relu(spread - ops.square(corrected(new.mean)))
+        step = h.learning_rate * over_root(g, spread, h.epsilon, self.epsilon_in_root)
+        if h.momentum is not None:
+            step = new["v"] = h.momentum * state.v + step
+        return step, new

@@ -1,0 +1,94 @@
+from dataclasses import KW_ONLY
+
+from keras import ops
+
+from ..backend import Tensor
+from ..configurable import LearningRate
+from ..optimizer import Optimizer
+from ..rules import Hyperparameters, State, Update, debias, lerp, over_root, ratio, zeros
+from ..settings import FRACTION, number
+
+
+class ScheduleFree(Optimizer, keyword_only=True):
+    """Averaging in place of a learning-rate schedule (Defazio et al., 2024).
+
+        z = z - η (u + λ y)        u is the base method's direction, from the gradient at y
+        x = x + c (z - x)          c = aₜ / Σ a, with aₜ = tʳ (largest η so far)ᵖ
+        y = β x + (1 - β) z
+
+    The model trains at y and is evaluated at x. Neither is stored: the state has `gap` = z - x,
+    and the model holds x + `lead` × gap. So weights that are set from outside take z with them.
+    """
+
+    _: KW_ONLY
+    r: float = number(0.0)
+    weight_lr_power: float = number(2.0)
+
+    elementwise = True
+    applies_weight_decay = True
+    keeps_average = True
+
+    def init(self, w: Tensor, h: Hyperparameters) -> State:
+        return State(zeros(w, "gap"), **zeros(h.t, "lead", "peak_rate", "total_weight"))
+
+    def advance(self, u: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
+        rate = h.learning_rate * ops.minimum(h.t / h.warmup_steps, 1.0)
+        peak_rate = ops.maximum(state.peak_rate, rate)
+        weight = ops.power(h.t, h.r) * ops.power(peak_rate, h.weight_lr_power)
+        total_weight = state.total_weight + weight
+        c = ratio(weight, total_weight)
+        reach = state.gap - rate * (u + h.weight_decay * w)
+        gap, lead = (1 - c) * reach, 1 - self.beta(h)
+        step = state.lead * state.gap - c * reach - lead * gap
+        return step, State(
+            state, gap=gap, lead=lead, peak_rate=peak_rate, total_weight=total_weight
+        )
+
+    def beta(self, h: Hyperparameters) -> Tensor:
+        raise NotImplementedError
+
+    def to_average(self, g: None, w: Tensor, state: State, h: Hyperparameters) -> Update:
+        return state.lead * state.gap, State(state, lead=ops.zeros_like(state.lead))
+
+    def to_training(self, g: None, w: Tensor, state: State, h: Hyperparameters) -> Update:
+        lead = 1 - self.beta(h)
+        return (state.lead - lead) * state.gap, State(state, lead=lead)
+
+
+class ScheduleFreeSGD(ScheduleFree):
+    """Schedule-Free with u = g. See `ScheduleFree` for the equations."""
+
+    learning_rate: LearningRate = number(0.1)
+    momentum: float = number(0.9, FRACTION)
+    warmup_steps: int = number(0, whole=True)
+
+    rate_range = (1e-2, 10.0)
+
+    def beta(self, h: Hyperparameters) -> Tensor:
+        return h.momentum
+
+    def rule(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
+        return self.advance(g, w, state, h)
+
+
+class ScheduleFreeAdamW(ScheduleFree):
+    """Schedule-Free with u = g / (√v̂ + ε). See `ScheduleFree` for the equations."""
+
+    learning_rate: LearningRate = number(0.0025)
+    beta_1: float = number(0.9, FRACTION)
+    beta_2: float = number(0.999, FRACTION)
+    epsilon: float = number(1e-8)
+    warmup_steps: int = number(0, whole=True)
+
+    rate_range = (3e-4, 0.3)
+
+    def beta(self, h: Hyperparameters) -> Tensor:
+        return h.beta_1
+
+    def init(self, w: Tensor, h: Hyperparameters) -> State:
+        return State(super().init(w, h), v=ops.zeros_like(w))
+
+    def rule(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
+        v = lerp(g * g, state.v, h.beta_2)
+        u = over_root(g, debias(v, h.beta_2, h.t), h.epsilon)
+        return self.advance(u, w, State(state, v=v), h)

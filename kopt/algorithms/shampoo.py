@@ -1,0 +1,98 @@
+import math
+from collections.abc import Sequence
+
+from keras import ops
+
+from ..backend import Tensor, Variable
+from ..configurable import LearningRate
+from ..matrices import Matrix, matrix_shapes, transpose, unit_scale
+from ..optimizer import MomentumMethod
+from ..rules import Hyperparameters, State, Update, debias, lerp, over_root, ratio, zeros
+from ..settings import FRACTION, POSITIVE, number, size
+
+
+class Shampoo(MomentumMethod):
+    """A Kronecker-factored preconditioner (Gupta et al., 2018), in blocks (Anil et al., 2020).
+
+        L = β₂ L + (1 - β₂) G Gᵀ,  R = β₂ R + (1 - β₂) Gᵀ G        for each block
+        D = L^(-¼) M R^(-¼)                                         M is Adam's m
+        θ = θ - η D ‖A‖ / ‖D‖                                       A is Adam's step
+
+    Taking each block's length from Adam is grafting (Agarwal et al., 2020). The roots are refreshed
+    every `precondition_frequency` updates, with `matrix_epsilon` times the largest eigenvalue added
+    to each. Until the first refresh, and for what isn't a matrix, the step is Adam's. A side longer
+    than `max_precondition_dim` has no factor; the other side's exponent is then -½.
+    """
+
+    learning_rate: LearningRate = number(0.001)
+    beta_1: float = number(0.9, FRACTION)
+    beta_2: float = number(0.999, FRACTION)
+    epsilon: float = number(1e-8)
+    matrix_epsilon: float = number(1e-6, POSITIVE)
+    precondition_frequency: int = number(10, "[1, inf)", whole=True)
+    block_size: int = size(256)
+    max_precondition_dim: int = size(8192)
+
+    def plan(self, variables: Sequence[Variable]) -> list[Matrix | None]:
+        shapes = matrix_shapes(variables)
+        return [x if x and min(x) <= self.max_precondition_dim else None for x in shapes]
+
+    def _axes(self, h: Hyperparameters) -> list[int]:
+        return [axis for axis, n in enumerate(h.plan or ()) if n <= self.max_precondition_dim]
+
+    def _split(self, x: Tensor, h: Hyperparameters) -> Tensor:
+        """Equal blocks, padded with zeros: (block rows, block columns, rows, columns)."""
+        counts = [
+            math.ceil(n / self.block_size) if n <= self.max_precondition_dim else 1 for n in h.plan
+        ]
+        padding = [(0, -n % count) for n, count in zip(h.plan, counts, strict=True)]
+        x = ops.pad(ops.reshape(x, h.plan), padding)
+        grid = (counts[0], x.shape[0] // counts[0], counts[1], x.shape[1] // counts[1])
+        return ops.swapaxes(ops.reshape(x, grid), 1, 2)
+
+    def _join(self, blocks: Tensor, h: Hyperparameters) -> Tensor:
+        x = ops.reshape(ops.swapaxes(blocks, 1, 2), (blocks.shape[0] * blocks.shape[2], -1))
+        return x[: h.plan[0], : h.plan[1]]
+
+    def init(self, w: Tensor, h: Hyperparameters) -> State:
+        state = zeros(w, "m", "v")
+        for axis in self._axes(h):
+            state |= zeros(_outer(self._split(w, h), axis), f"factor_{axis}", f"root_{axis}")
+        return state
+
+    def rule(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
+        new = State(m=lerp(g, state.m, h.beta_1), v=lerp(g * g, state.v, h.beta_2))
+        adam = over_root(debias(new.m, h.beta_1, h.t), debias(new.v, h.beta_2, h.t), h.epsilon)
+        if h.plan is None:
+            return h.learning_rate * adam, new
+        g, d, adam = (self._split(x, h) for x in (g, new.m, adam))
+        axes = self._axes(h)
+        for axis in axes:
+            factor = new[f"factor_{axis}"] = lerp(
+                _outer(g, axis), state[f"factor_{axis}"], h.beta_2
+            )
+            root = new[f"root_{axis}"] = _refresh(factor, state[f"root_{axis}"], 2 * len(axes), h)
+            d = root @ d if axis == 0 else d @ root
+        # The roots are 0 until their first refresh.
+        step = ops.where(_length(d) > 0, d * ratio(_length(adam), _length(d)), adam)
+        return h.learning_rate * ops.reshape(self._join(step, h), w.shape), new
+
+
+def _outer(blocks: Tensor, axis: int) -> Tensor:
+    return blocks @ transpose(blocks) if axis == 0 else transpose(blocks) @ blocks
+
+
+def _length(blocks: Tensor) -> Tensor:
+    return ops.sqrt(ops.sum(blocks * blocks, axis=(-2, -1), keepdims=True))
+
+
+def _refresh(factor: Tensor, root: Tensor, degree: int, h: Hyperparameters) -> Tensor:
+    """factor^(-1 / degree), up to a scale that grafting replaces."""
+
+    def inverse_root() -> Tensor:
+        values, vectors = ops.eigh(unit_scale(factor))
+        values = ratio(ops.relu(values), ops.max(values, axis=-1, keepdims=True)) + h.matrix_epsilon
+        powers = ops.exp(-ops.log(values) / degree)
+        return (vectors * ops.expand_dims(powers, -2)) @ transpose(vectors)
+
+    return ops.cond(h.every(h.precondition_frequency), inverse_root, lambda: root)

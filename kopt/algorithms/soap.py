@@ -1,0 +1,84 @@
+from collections.abc import Sequence
+
+from keras import ops
+
+from ..backend import Tensor, Variable
+from ..configurable import LearningRate
+from ..matrices import Matrix, identity, matrix_shapes, transpose, unit_scale
+from ..optimizer import MomentumMethod
+from ..rules import Hyperparameters, State, Update, debias, lerp, one_minus_power, over_root, zeros
+from ..settings import FRACTION, number, size
+
+
+class SOAP(MomentumMethod):
+    """Adam in the eigenbasis of Shampoo's preconditioner (Vyas et al., 2024).
+
+        M = β₁ M + (1 - β₁) G
+        V = β₂ V + (1 - β₂) (Qₗᵀ G Qᵣ)²
+        θ = θ - η Qₗ [Qₗᵀ M Qᵣ / (√V + ε)] Qᵣᵀ √(1 - β₂ᵏ) / (1 - β₁ᵏ)        k = t - 1
+        L = β₂ L + (1 - β₂) G Gᵀ,  R = β₂ R + (1 - β₂) Gᵀ G
+
+    The first update only finds the eigenvectors Q of L and R. Every `precondition_frequency`
+    updates, one power iteration refreshes them. A side longer than `max_precondition_dim` has no
+    factor, and a variable that isn't a matrix has none at all, which leaves Adam.
+    """
+
+    learning_rate: LearningRate = number(0.003)
+    beta_1: float = number(0.95, FRACTION)
+    beta_2: float = number(0.95, FRACTION)
+    epsilon: float = number(1e-8)
+    precondition_frequency: int = number(10, "[1, inf)", whole=True)
+    max_precondition_dim: int = size(2048)
+
+    def plan(self, variables: Sequence[Variable]) -> list[Matrix | None]:
+        return matrix_shapes(variables)
+
+    def _axes(self, h: Hyperparameters) -> list[int]:
+        return [axis for axis, n in enumerate(h.plan or ()) if n <= self.max_precondition_dim]
+
+    def init(self, w: Tensor, h: Hyperparameters) -> State:
+        state = zeros(ops.reshape(w, h.plan) if h.plan else w, "m", "v")
+        for axis in self._axes(h):
+            state[f"basis_{axis}"] = identity(h.plan[axis], w)
+            state[f"factor_{axis}"] = ops.zeros_like(state[f"basis_{axis}"])
+        return state
+
+    def rule(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
+        g = ops.reshape(g, state.m.shape)
+        bases = {axis: state[f"basis_{axis}"] for axis in self._axes(h)}
+        counted, k = ops.where(h.t > 1, g, ops.zeros_like(g)), ops.maximum(h.t - 1, 1.0)
+        m = lerp(counted, state.m, h.beta_1)
+        v = lerp(ops.square(_rotate(counted, bases)), state.v, h.beta_2)
+        scaled = over_root(_rotate(m, bases), v, h.epsilon)
+        step = _rotate(scaled, {axis: transpose(q) for axis, q in bases.items()})
+        rate = debias(h.learning_rate * ops.sqrt(one_minus_power(h.beta_2, k)), h.beta_1, k)
+
+        new = State(m=m)
+        for axis, basis in bases.items():
+            outer = g @ transpose(g) if axis == 0 else transpose(g) @ g
+            factor = new[f"factor_{axis}"] = lerp(outer, state[f"factor_{axis}"], h.beta_2)
+            new[f"basis_{axis}"], v = _refresh(factor, basis, v, axis, h)
+        return rate * ops.reshape(step, w.shape), State(new, v=v)
+
+
+def _rotate(x: Tensor, bases: dict[int, Tensor]) -> Tensor:
+    for axis, basis in bases.items():
+        x = transpose(basis) @ x if axis == 0 else x @ basis
+    return x
+
+
+def _refresh(
+    factor: Tensor, basis: Tensor, v: Tensor, axis: int, h: Hyperparameters
+) -> tuple[Tensor, Tensor]:
+    """The basis, largest eigenvalue first, and v in the same order."""
+
+    def start() -> tuple[Tensor, Tensor]:
+        return ops.flip(ops.eigh(unit_scale(factor))[1], axis=1), v
+
+    def iterate() -> tuple[Tensor, Tensor]:
+        product = unit_scale(factor) @ basis
+        order = ops.argsort(-ops.sum(basis * product, axis=0))
+        return ops.qr(ops.take(product, order, axis=1))[0], ops.take(v, order, axis=axis)
+
+    is_due = h.every(h.precondition_frequency, after=1)
+    return ops.cond(is_due, lambda: ops.cond(h.t > 1, iterate, start), lambda: (basis, v))

@@ -1,0 +1,40 @@
+"""Dynamic loss scaling for `mixed_float16`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from . import backend
+from .backend import Tensor
+
+
+@keras.saving.register_keras_serializable("kopt")
+class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
+    """Keras's wrapper, with two things that an inner optimizer can't mend.
+
+    An overflow on any replica or worker lowers the scale on all of them, and the inner
+    optimizer's hyperparameters can be read and set through the wrapper.
+    """
+
+    def check_finite(self, grads: Sequence[Tensor]) -> Tensor:
+        overflows = 1 - ops.cast(backend.all_finite(grads), "float32")
+        return ops.equal(backend.sum_over_replicas(overflows), 0)
+
+    def _inner_fields(self) -> Any:
+        settings = getattr(vars(self).get("inner_optimizer"), "settings", None)
+        return settings.fields if settings else ()
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._inner_fields():
+            raise AttributeError(f"{type(self).__name__} has no attribute `{name}`.")
+        return getattr(self.inner_optimizer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._inner_fields():
+            setattr(self.inner_optimizer, name, value)
+            # Keras's constructor left a `weight_decay` and the like here, which would hide it.
+            vars(self).pop(name, None)
+        else:
+            super().__setattr__(name, value)

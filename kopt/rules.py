@@ -1,0 +1,93 @@
+"""What an update rule is written with: its state, its hyperparameters and a little algebra."""
+
+from collections.abc import Hashable
+from typing import Any, TypeAlias
+
+from keras import ops
+
+from .backend import Tensor
+
+
+class State(dict[str, Tensor]):
+    """Named tensors: `State(m=m, v=v).m`."""
+
+    def __getattr__(self, name: str) -> Tensor:
+        if name not in self:
+            raise AttributeError(f"The state has no `{name}`, only {sorted(self)}.")
+        return self[name]
+
+
+Update: TypeAlias = tuple[Tensor, State]
+"""What a rule returns: the step to subtract from the weights, and the new state."""
+
+
+class Hyperparameters:
+    """What a rule knows besides its variable. Every number is a tensor of the rule's dtype.
+
+    Attributes:
+        learning_rate: The current rate. Each declared `number` is here too, or None if it is off.
+        weight_decay: The decay of this variable; 0 if it is excluded.
+        decays: Whether this variable takes weight decay at all.
+        t: The number of this update, from 1.
+        plan: What the optimizer's `plan` chose for this variable.
+        shared: The state that belongs to all variables together.
+    """
+
+    def __init__(
+        self, numbers: dict[str, Any], count: Tensor, plan: Hashable, decays: bool, shared: State
+    ):
+        vars(self).update(numbers)
+        self._count = count
+        self.plan: Any = plan
+        self.decays = decays
+        self.shared = shared
+
+    def __getattr__(self, name: str) -> Tensor:
+        raise AttributeError(f"No hyperparameter `{name}`. Declare it with `kopt.number(...)`.")
+
+    def every(self, period: Tensor, after: int = 0) -> Tensor:
+        """Whether t - after is a multiple of the period."""
+        return ops.equal((self._count - after) % ops.cast(period, "int32"), 0)
+
+
+def lerp(new: Tensor, old: Tensor, beta: Tensor) -> Tensor:
+    """A running average: β old + (1 - β) new."""
+    return beta * old + (1 - beta) * new
+
+
+def one_minus_power(beta: Tensor, t: Tensor) -> Tensor:
+    """1 - βᵗ, without the cancellation that costs float32 three digits when β is 0.999."""
+    return -ops.expm1(t * ops.log(beta))
+
+
+def debias(average: Tensor, beta: Tensor, t: Tensor) -> Tensor:
+    """Undo a running average's start at 0: average / (1 - βᵗ)."""
+    return average * (1 / one_minus_power(beta, t))
+
+
+def nesterov_average(g: Tensor, m: Tensor, beta: Tensor, t: Tensor) -> Tensor:
+    """The debiased average m, looking one step ahead (Dozat, 2016)."""
+    return lerp(debias(g, beta, t), debias(m, beta, t + 1), beta)
+
+
+def ratio(x: Tensor, y: Tensor) -> Tensor:
+    """x / y, and 0 where y is 0."""
+    return ops.where(ops.equal(y, 0), ops.zeros_like(x), x / y)
+
+
+def over_root(x: Tensor, v: Tensor, epsilon: Tensor, in_root: bool = False) -> Tensor:
+    """x / (√v + ε), or x / √(v + ε)."""
+    return ratio(x, ops.sqrt(v + epsilon) if in_root else ops.sqrt(v) + epsilon)
+
+
+def norm(x: Tensor) -> Tensor:
+    return ops.sqrt(ops.sum(x * x))
+
+
+def rms(x: Tensor) -> Tensor:
+    return ops.sqrt(ops.mean(x * x))
+
+
+def zeros(w: Tensor, *names: str) -> State:
+    """State that starts at 0, in the shape of `w`."""
+    return State({name: ops.zeros_like(w) for name in names})

@@ -1,0 +1,171 @@
+"""How an optimizer declares its settings, and how their values are checked and kept."""
+
+import difflib
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+NON_NEGATIVE = "[0, inf)"
+POSITIVE = "(0, inf)"
+FRACTION = "[0, 1)"
+
+Stage = Literal["build", "step", "never"]
+
+
+@dataclass(frozen=True)
+class Field:
+    """One constructor argument of an optimizer, which is also an attribute."""
+
+    default: Any
+    expected: str
+    parse: Callable[[Any], Any]
+    is_number: bool = False
+    neutral: float | None = None
+    fixed_at: Stage = "build"
+
+    def check(self, name: str, value: Any) -> Any:
+        try:
+            return self.parse(value)
+        except (TypeError, ValueError, re.error):
+            raise ValueError(
+                f"`{name}` must be {self.expected}. Received: {name}={value!r}"
+            ) from None
+
+    def is_on(self, value: Any) -> bool:
+        return value is not None and value != self.neutral
+
+
+def number(
+    default: float | None,
+    within: str = NON_NEGATIVE,
+    *,
+    optional: bool = False,
+    neutral: float | None = None,
+    whole: bool = False,
+    fixed_at: Stage = "build",
+) -> Any:
+    """Declare a hyperparameter. It reaches the rule as a tensor, and can change at any time.
+
+    Args:
+        default: Its value when none is given.
+        within: The valid interval, such as `"[0, 1)"`.
+        optional: Whether it can be `None`, in which case the rule sees `None`.
+        neutral: A value that means the same as `None`, such as a momentum of 0.
+        whole: Whether it must be an integer.
+        fixed_at: From when on a number that is off can't be switched on.
+    """
+    low, high = (float(end) for end in within[1:-1].split(","))
+    optional = optional or neutral is not None or default is None
+
+    def parse(value: Any) -> float | None:
+        if value is None and optional:
+            return None
+        if isinstance(value, str | bytes | bool | np.bool_):
+            raise TypeError
+        # `str` reads np.float32(0.1) as the 0.1 that was meant.
+        x = float(str(value) if isinstance(value, np.floating) else value)
+        above = x > low or (x == low and within[0] == "[")
+        below = x < high or (x == high and within[-1] == "]")
+        if not (above and below) or (whole and not x.is_integer()):
+            raise ValueError
+        return int(x) if whole else x
+
+    expected = f"{'an integer' if whole else 'a number'} in {within}"
+    return Field(default, expected + " or None" * optional, parse, True, neutral, fixed_at)
+
+
+def flag(default: bool) -> Any:
+    """Declare a switch. The rule reads it from `self`, and it is fixed once built."""
+
+    def parse(value: Any) -> bool:
+        if value not in (True, False):
+            raise ValueError
+        return bool(value)
+
+    return Field(default, "True or False", parse)
+
+
+def size(default: int | None, minimum: int = 1) -> Any:
+    """Declare an integer that shapes the state or the program. It is fixed once built."""
+    field = number(default, f"[{minimum}, inf)", whole=True)
+    return Field(default, field.expected, field.parse)
+
+
+def patterns() -> Any:
+    """Declare a list of patterns that select variables: see `kopt.selection`."""
+
+    def parse(value: Any) -> tuple[str | int, ...]:
+        entries = (value,) if isinstance(value, str) else tuple(value or ())
+        return tuple(e if isinstance(e, int) else re.compile(e).pattern for e in entries)
+
+    return Field((), "a list of names or regular expressions", parse)
+
+
+class Settings:
+    """The values of an optimizer's fields.
+
+    A compiled step can't change its structure. So from its stage on, a field's structural part is
+    fixed: a switch's value, and whether a number is on. A change to that is refused, never ignored.
+    """
+
+    def __init__(self, fields: Mapping[str, Field], given: Mapping[str, Any]) -> None:
+        self.fields = dict(fields)
+        self.values: dict[str, Any] = {}
+        self.on_change: Callable[[], None] = lambda: None
+        self._fixed: dict[str, bool] = {}
+        self.typed_rate: Any = None
+        for name, value in (
+            {k: field.default for k, field in fields.items()} | dict(given)
+        ).items():
+            self.set(name, value)
+
+    def set(self, name: str, value: Any) -> None:
+        if name not in self.fields:
+            near = difflib.get_close_matches(name, [*self.fields, "learning_rate"])
+            hint = f" Did you mean {' or '.join(near)}?" if near else ""
+            raise ValueError(f"Unknown argument `{name}`.{hint}")
+        value = self.fields[name].check(name, value)
+        if name in self._fixed and value != self.values[name]:
+            self._refuse_new_structure(name, value)
+        clips = {
+            key: limit
+            for key in ("clipnorm", "clipvalue", "global_clipnorm")
+            if (limit := value if key == name else self.values.get(key)) is not None
+        }
+        if len(clips) > 1:
+            raise ValueError(f"Only one kind of clipping can be set. Received: {clips}")
+        self.values[name] = value
+        self.on_change()
+
+    def _refuse_new_structure(self, name: str, value: Any) -> None:
+        field = self.fields[name]
+        if field.is_number and self._fixed[name] == field.is_on(value):
+            return
+        if field.is_number and self._fixed[name] and field.neutral is not None:
+            return
+        raise ValueError(
+            f"`{name}` can't change from {self.values[name]!r} to {value!r} now: that needs "
+            "other state or another compiled step. Give it to a new optimizer's constructor."
+        )
+
+    def fix(self, *names: str) -> None:
+        for name in names:
+            self._fixed.setdefault(name, self.fields[name].is_on(self.values[name]))
+
+    def reach(self, stage: Stage) -> None:
+        self.fix(*(name for name, field in self.fields.items() if field.fixed_at == stage))
+
+    def is_on(self, name: str) -> bool:
+        """Whether the compiled step makes use of this number."""
+        return self._fixed.get(name, self.fields[name].is_on(self.values[name]))
+
+    def numbers(self) -> dict[str, float]:
+        """Every hyperparameter, as it stands in the vector that the compiled step reads."""
+        return {
+            name: (field.neutral or 0.0) if self.values[name] is None else self.values[name]
+            for name, field in self.fields.items()
+            if field.is_number
+        }

@@ -1,0 +1,107 @@
+"""Running the contract's properties, and reporting those that are broken."""
+
+import functools
+import tempfile
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from ..optimizer import Optimizer
+from . import fitting, processes, stepping
+from .harness import Subject
+
+_HERE: list[Callable[..., Any]] = [
+    stepping.descent,
+    stepping.configuration,
+    stepping.compilation,
+    stepping.independence,
+    stepping.sparse_gradients,
+    stepping.narrow_weights,
+    stepping.float64_weights,
+    stepping.weight_decay,
+    stepping.changed_hyperparameters,
+    stepping.outside_weights,
+    stepping.constraints,
+    stepping.gradient_tape,
+    fitting.accumulation,
+    fitting.mixed_precision,
+    fitting.keras_callbacks,
+    fitting.multi_optimizer,
+    fitting.resuming,
+]
+_ELSEWHERE: list[Callable[..., Any]] = [
+    processes.fresh_process,
+    processes.replicas,
+    processes.backends,
+]
+
+PROPERTIES: dict[str, str] = {check.__name__: check.__doc__ or "" for check in _HERE + _ELSEWHERE}
+"""Each property's name, and what it says."""
+
+
+class ContractError(AssertionError):
+    """Some properties are broken. `broken` holds their names."""
+
+    def __init__(self, failures: list[tuple[str, str, Exception]]) -> None:
+        self.broken = {name for _, name, _ in failures}
+        super().__init__(
+            "\n".join(
+                f"{optimizer} breaks `{name}`. {PROPERTIES[name]}\n    "
+                + f"{type(error).__name__}: " * (type(error) is not AssertionError)
+                + str(error)
+                for optimizer, name, error in failures
+            )
+        )
+
+
+def check_optimizer(
+    *optimizers: Optimizer | Callable[[], Optimizer],
+    only: Collection[str] | None = None,
+    skip: Collection[str] = (),
+) -> None:
+    """Check that optimizers give the same result under every way that Keras trains.
+
+    This shows that a rule is consistent. Only a reference can show that it is the rule you meant.
+
+    Args:
+        *optimizers: Subclasses of `kopt.Optimizer`, or instances whose settings are copied.
+        only: The names of the `PROPERTIES` to check; all by default.
+        skip: Names to leave out.
+
+    Raises:
+        ContractError: With the name and the evidence of each broken property.
+    """
+    if unknown := {*(only or ()), *skip} - PROPERTIES.keys():
+        raise ValueError(f"Unknown properties {sorted(unknown)}. Choose from {list(PROPERTIES)}.")
+    instances = [x() if callable(x) else x for x in optimizers]
+    if not instances or not all(isinstance(x, Optimizer) for x in instances):
+        raise TypeError(
+            f"Expected `kopt.Optimizer` subclasses or instances. Received: {optimizers}"
+        )
+    subjects = [Subject(x) for x in instances]
+    failures = []
+    for check in _HERE + _ELSEWHERE:
+        if check.__name__ in skip or (only is not None and check.__name__ not in only):
+            continue
+        for subject, error in zip(subjects, _errors(check, subjects), strict=True):
+            if error is not None:
+                failures.append((subject.name, check.__name__, error))
+    if failures:
+        raise ContractError(failures) from failures[0][2]
+
+
+def _errors(check: Callable[..., Any], subjects: list[Subject]) -> Iterator[Exception | None]:
+    runs: list[Callable[[], Any]] = [functools.partial(check, subject) for subject in subjects]
+    if check in _ELSEWHERE:
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                runs = check(subjects, Path(folder))
+        except Exception as error:
+            yield from [error] * len(subjects)
+            return
+    for run in runs:
+        try:
+            run()
+            yield None
+        except Exception as error:
+            yield error

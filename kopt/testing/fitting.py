@@ -1,0 +1,146 @@
+"""Properties that need a real `model.fit`."""
+
+import pickle
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+from keras import callbacks, ops
+
+from . import harness
+from .harness import (
+    BATCH,
+    EXAMPLES,
+    START,
+    Subject,
+    assert_same,
+    fit,
+    model,
+    require,
+    train,
+    values,
+)
+
+EPOCH = EXAMPLES[: 3 * BATCH]
+
+
+def busy_settings(make: Subject) -> dict[str, Any]:
+    """Many features at once, so that one training run covers how they meet."""
+    return {
+        "learning_rate": make.schedule(),
+        "global_clipnorm": 2.0,
+        "weight_decay": 0.1,
+        "exclude_from_weight_decay": ["bias_0", "scalar"],
+        "use_ema": True,
+        "ema_momentum": 0.5,
+        "ema_overwrite_frequency": 5,
+    }
+
+
+def accumulation(make: Subject) -> None:
+    """k accumulated batches = one large batch, with a schedule, clipping and `use_ema`."""
+    settings = busy_settings(make)
+    network = model(make(gradient_accumulation_steps=BATCH, **settings))
+    assert_same("accumulated", fit(network, batch_size=1), train(make(**settings)))
+
+
+def mixed_precision(make: Subject) -> None:
+    """Mixed precision = float32 where gradients are exact, and an overflow skips its step."""
+    expected = train(make(), curvature=0)
+    assert_same("mixed_bfloat16", fit(model(make(), "mixed_bfloat16", 0)), expected)
+    overflowing = np.insert(EXAMPLES, BATCH, np.full_like(EXAMPLES[:BATCH], 1000), axis=0)
+    assert_same("mixed_float16", fit(model(make(), "mixed_float16", 0), overflowing), expected)
+
+
+def keras_callbacks(make: Subject) -> None:
+    """Rate callbacks, `SwapEMAWeights`, `EarlyStopping` and a frozen weight = the plain loop."""
+    settings = {"use_ema": True, "ema_momentum": 0.5}
+    network, validated = model(make(**settings)), []
+    network.weights[-2].trainable = False
+    network.compile(network.optimizer, network.loss)
+    hooks = [
+        callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: logs.update(score=epoch)),
+        callbacks.LearningRateScheduler(lambda epoch, rate: rate * (3 if epoch == 1 else 1)),
+        callbacks.ReduceLROnPlateau("score", factor=0.5, patience=1, mode="min"),
+        callbacks.SwapEMAWeights(),
+        callbacks.LambdaCallback(on_test_begin=lambda _: validated.append(values(network.weights))),
+        callbacks.EarlyStopping("score", patience=2, mode="min", restore_best_weights=True),
+    ]
+    fit(network, EPOCH, epochs=9, callbacks=hooks, validation_data=(EPOCH, EPOCH[:, 0]))
+
+    optimizer, weights = make(**settings), [w for w in harness.variables() if w.name != "scalar"]
+    epochs = []
+    for factor in (1, 3, 1.5):
+        optimizer.learning_rate = make.rate * factor
+        epochs.append(train(optimizer, weights, steps=range(3), finalize=False))
+    assert_same("validation's average", validated[-1], train(optimizer, weights, steps=[]))
+    assert_same("the restored weights", values(network.weights), epochs[0])
+    harness.load(weights, epochs[0])
+    optimizer.learning_rate = make.rate * 0.75
+    assert_same("a later fit", fit(network, EPOCH), train(optimizer, weights, steps=range(3)))
+    assert_same("frozen", values(network.weights), {"scalar": START["scalar"]}, exactly=True)
+
+
+def multi_optimizer(make: Subject) -> None:
+    """Inside `MultiOptimizer` = alone, on its own variables."""
+    if not hasattr(keras.optimizers, "MultiOptimizer"):
+        return
+    routes = keras.optimizers.OptimizerMap(make(), {".*bias.*": keras.optimizers.SGD()})
+    own = [w for w in harness.variables() if "bias" not in w.name]
+    assert_same(
+        "its share", fit(model(keras.optimizers.MultiOptimizer(routes))), train(make(), own)
+    )
+
+
+def resumable_model(make: Subject) -> keras.Model:
+    # Two batches to an update and three to an epoch: every other epoch ends in mid-update.
+    return model(make(gradient_accumulation_steps=2, **busy_settings(make)))
+
+
+def snapshot(network: keras.Model) -> harness.Weights:
+    everything = [*network.weights, *network.optimizer.variables]
+    return {f"{i} {v.name}": ops.convert_to_numpy(v) for i, v in enumerate(everything)}
+
+
+def resuming(make: Subject) -> None:
+    """Uninterrupted = resumed, bit for bit: `.keras`, `.weights.h5`, pickle, `BackupAndRestore`."""
+
+    def interrupt(epoch: int, _: Any) -> None:
+        if epoch == 3:
+            raise InterruptedError
+
+    with tempfile.TemporaryDirectory() as name:
+        folder, network = Path(name), resumable_model(make)
+        network.optimizer.build(network.trainable_variables)
+        network.save_weights(folder / "start.weights.h5")
+        expected = fit(network, EPOCH, epochs=8)
+        network.save(folder / "end.keras")
+        network.save_weights(folder / "end.weights.h5")
+        unbuilt = resumable_model(make)
+        unbuilt.load_weights(folder / "end.weights.h5")
+        unbuilt.optimizer.build(unbuilt.trainable_variables)
+        copies = {
+            ".keras": keras.models.load_model(folder / "end.keras"),
+            ".weights.h5": unbuilt,
+            "pickle": pickle.loads(pickle.dumps(network)),
+        }
+        for how, copy in copies.items():
+            require(snapshot(copy).keys() == snapshot(network).keys(), f"{how} lost variables")
+            _assert_identical(how, snapshot(copy), snapshot(network))
+
+        network.load_weights(folder / "start.weights.h5")
+        backup = str(folder / "backup")
+        try:
+            hooks = [callbacks.BackupAndRestore(backup), callbacks.LambdaCallback(interrupt)]
+            fit(network, EPOCH, epochs=8, callbacks=hooks)
+        except InterruptedError:
+            hooks = [callbacks.BackupAndRestore(backup)]
+            resumed = fit(resumable_model(make), EPOCH, epochs=8, callbacks=hooks)
+        assert_same("BackupAndRestore", resumed, expected, exactly=True)
+
+
+def _assert_identical(how: str, actual: harness.Weights, expected: harness.Weights) -> None:
+    for name, x in expected.items():
+        require(np.array_equal(actual[name], x), f"{how} changed variable {name}")
