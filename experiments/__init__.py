@@ -1,0 +1,29 @@
+"""Train small models with each optimizer, log them to MLflow, and say which is best."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .callback import TrackingCallback
+    from .errors import KoptError
+    from .leaderboard import Comparison
+    from .problems.problem import Problem
+    from .study import compare, train
+
+__all__ = ["Comparison", "KoptError", "Problem", "TrackingCallback", "compare", "train"]
+
+# Imported on first use, so that the command starts fast and the callback needs no TensorFlow.
+_HOMES = {
+    "Comparison": ".leaderboard",
+    "KoptError": ".errors",
+    "Problem": ".problems.problem",
+    "TrackingCallback": ".callback",
+    "compare": ".study",
+    "train": ".study",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name], __name__), name)

@@ -263,3 +263,25 @@ def _copy(value: Tensor, shape: Any, dtype: str) -> Tensor:
 
 def all_layers(model: keras.Model) -> list[keras.Layer]:
     return list(model._flatten_layers())
+
+
+def side_channel() -> tuple[Callable[[Tensor], Any], Callable[[], float]]:
+    """A function that sends a number out of a compiled step, and one that reads the latest."""
+    if NAME == "tensorflow":
+        with tf.init_scope():
+            variable = tf.Variable(np.nan, trainable=False)
+        return variable.assign, lambda: float(variable.numpy())
+    latest = {0: np.nan}
+    store = functools.partial(latest.__setitem__, 0)
+    return functools.partial(jax.debug.callback, store) if NAME == "jax" else store, lambda: float(
+        latest[0]
+    )
+
+
+def record_optimizer(model: keras.Model, optimizer: Any) -> None:
+    """Make `model.save` describe this optimizer, without compiling the model again."""
+    model._compile_config.config["optimizer"] = optimizer
+
+
+def calls_so_far(optimizer: Any) -> Variable:
+    return optimizer._iterations

@@ -54,6 +54,7 @@ class Configurable(KerasOptimizer):
         for repeated in given.keys() & kwargs.keys():
             raise TypeError(f"{type(self).__name__} got two values for `{repeated}`.")
         given |= kwargs
+        rate_was_given = "learning_rate" in given
         rate = given.pop("learning_rate", self.default_learning_rate)
         settings = Settings(self.fields, given)
         rate = rate if callable(rate) else _RATE.check("learning_rate", rate)
@@ -61,7 +62,9 @@ class Configurable(KerasOptimizer):
         for key in settings.fields:
             vars(self).pop(key, None)
         settings.typed_rate = rate
-        vars(self).update(settings=settings, has_stepped=False, is_copy=False)
+        vars(self).update(
+            settings=settings, rate_was_given=rate_was_given, has_stepped=False, is_copy=False
+        )
         if not callable(rate) and self.rate_source.dtype == "float64":
             self.learning_rate = rate
 

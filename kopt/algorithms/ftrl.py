@@ -42,7 +42,9 @@ class Ftrl(Optimizer):
         def stiffness(root: Tensor) -> Tensor:
             return (root + h.beta) / rate + 2 * h.l2_regularization_strength
 
-        z = ops.where(ops.equal(w, state.last), state.z, -w * stiffness(before) - ops.sign(w) * l1)
+        # Not exact equality: swapping in an average and back can change a weight's last bits.
+        as_left = ops.abs(w - state.last) <= 1e-6 * (1 + ops.abs(w))
+        z = ops.where(as_left, state.z, -w * stiffness(before) - ops.sign(w) * l1)
         decayed = w - rate * h.weight_decay * w
         z = z + g + (2 * h.l2_shrinkage_regularization_strength - (after - before) / rate) * decayed
         step = w - ratio(ops.clip(z, -l1, l1) - z, stiffness(after))

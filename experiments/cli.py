@@ -1,0 +1,335 @@
+"""The `kopt` command. It parses, calls the Python API and prints."""
+
+import contextlib
+import json
+import os
+import signal
+import sys
+import warnings
+import webbrowser
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from typer import Argument, Option
+
+from . import quiet
+from .errors import KoptError, describe, unknown, whole_number
+
+app = typer.Typer(
+    help="Find out which optimizer suits a Keras model.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+_OPTIMIZER = "adam, 'adam(beta_2=0.99)', keras.Adam or file.py:MyOptimizer"
+ProblemName = Annotated[
+    str, Argument(help="A built-in problem, a CSV, TSV or Parquet file, or file.py:name.")
+]
+Optimizers = Annotated[
+    list[str] | None,
+    Option("--optimizer", "-o", help=f"{_OPTIMIZER}; or classic, modern, all. Repeat for more."),
+]
+Epochs = Annotated[int | None, Option(help="The problem's own by default; mostly 20.")]
+TrackingUri = Annotated[str | None, Option(help="MLflow's store; ./mlflow.db by default.")]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object, and all else to stderr.")]
+Output = Annotated[Path, Option(help="The folder for the report and its tables.")]
+Picture = Annotated[
+    Path | None, Option(help="Also save the curves, or a suite's profile, as PNG, SVG or PDF.")
+]
+DataDir = Annotated[Path | None, Option(help="A folder with Fashion-MNIST's IDX files.")]
+Target = Annotated[str | None, Option(help="A table's column to predict.")]
+Task = Annotated[str | None, Option(help="classification or regression; inferred by default.")]
+Decimal = Annotated[str | None, Option(help="A table's decimal mark, . or , if that is ambiguous.")]
+Dates = Annotated[
+    str | None, Option(help="day-first or month-first, if a table's dates are ambiguous.")
+]
+
+
+def _console(stderr: bool = False) -> Console:
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    console.width = console.width if console.is_terminal else 160
+    return console
+
+
+@contextlib.contextmanager
+def _stdout_reserved(as_json: bool) -> Iterator[None]:
+    """Send what the user's model prints to stderr, also from native code."""
+    if not as_json:
+        yield
+        return
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+
+
+def _problem(name: str, data_dir: Path | None, **table_options: Any) -> Any:
+    from . import problems
+
+    problems.check_name(name)
+    quiet.start_tensorflow()
+    problem = problems.load(name, data_dir, **table_options)
+    for note in problem.notes:
+        _console(stderr=True).print(note, soft_wrap=True)
+    return problem
+
+
+def _range(text: str) -> tuple[str, tuple[float, ...]]:
+    name, _, ends = text.partition("=")
+    try:
+        return name.strip(), tuple(map(float, ends.split(":")))
+    except ValueError:
+        raise KoptError(f"Write --space as NAME=LOW:HIGH. Received: {text!r}") from None
+
+
+def _check_picture(picture: Path | None) -> None:
+    if picture:
+        from .report import figures
+
+        figures.check_picture(picture)
+
+
+def _present(comparisons: list[Any], as_json: bool, picture: Path | None) -> None:
+    from .report import figures, terminal
+
+    for comparison in comparisons:
+        terminal.show(comparison, _console(stderr=as_json))
+    if picture and comparisons[0].standings:
+        figure = (
+            figures.profile(comparisons) if len(comparisons) > 1 else figures.curves(comparisons[0])
+        )
+        if figure:
+            figures.save(figure, picture)
+    if as_json:
+        results = [comparison.to_json() for comparison in comparisons]
+        suite = {"report": results[0]["report"], "comparisons": results}
+        print(json.dumps(results[0] if len(results) == 1 else suite, allow_nan=False))
+
+
+@app.command()
+def compare(
+    problem: ProblemName = "digits",
+    optimizer: Optimizers = None,
+    trials: Annotated[int, Option(help="Tuning trials for each contender.")] = 12,
+    seeds: Annotated[int, Option(help="Final runs for each contender.")] = 5,
+    epochs: Epochs = None,
+    batch_size: Annotated[
+        list[str] | None, Option(help="A number or full. Repeat for more.")
+    ] = None,
+    schedule: Annotated[
+        list[str] | None,
+        Option(help="constant, exponential, step, cosine or warmup-cosine. Repeat for more."),
+    ] = None,
+    space: Annotated[
+        list[str] | None, Option(help="A range to tune, as NAME=LOW:HIGH. Repeat for more.")
+    ] = None,
+    target: Target = None,
+    task: Task = None,
+    decimal: Decimal = None,
+    dates: Dates = None,
+    data_dir: DataDir = None,
+    jobs: Annotated[int, Option(help="Local processes to use.")] = 1,
+    scheduler: Annotated[str | None, Option(help="The address of a Dask scheduler.")] = None,
+    tracking_uri: TrackingUri = None,
+    fresh: Annotated[bool, Option("--fresh", help="Run finished trials again.")] = False,
+    output: Output = Path("kopt-reports"),
+    picture: Picture = None,
+    as_json: AsJson = False,
+) -> None:
+    """Tune each optimizer alike, and say which is best."""
+    _check_picture(picture)
+    with _stdout_reserved(as_json):
+        loaded = _problem(problem, data_dir, target=target, task=task, decimal=decimal, dates=dates)
+        from . import study
+
+        comparison = study.compare(
+            loaded,
+            optimizer or "default",
+            trials=trials,
+            seeds=seeds,
+            epochs=epochs,
+            batch_size=batch_size,
+            schedule=schedule or "constant",
+            space=dict(map(_range, space or [])),
+            jobs=jobs,
+            scheduler=scheduler,
+            tracking_uri=tracking_uri,
+            fresh=fresh,
+            output=output,
+        )
+    _present([comparison], as_json, picture)
+    raise typer.Exit(1 if comparison.errors else 0)
+
+
+@app.command()
+def train(
+    problem: ProblemName = "digits",
+    optimizer: Annotated[
+        list[str] | None, Option("--optimizer", "-o", help=f"{_OPTIMIZER}.")
+    ] = None,
+    epochs: Epochs = None,
+    batch_size: Annotated[str | None, Option(help="A number or full.")] = None,
+    schedule: Annotated[str, Option(help="As for compare.")] = "constant",
+    seed: Annotated[int, Option(help="Decides the first weights and the batch order.")] = 1,
+    save: Annotated[Path | None, Option(help="Write the model to this .keras file.")] = None,
+    target: Target = None,
+    task: Task = None,
+    decimal: Decimal = None,
+    dates: Dates = None,
+    data_dir: DataDir = None,
+    tracking_uri: TrackingUri = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train once, at the optimizer's given settings."""
+    with _stdout_reserved(as_json):
+        loaded = _problem(problem, data_dir, target=target, task=task, decimal=decimal, dates=dates)
+        from . import leaderboard, study
+
+        options = {"epochs": epochs, "batch_size": batch_size, "schedule": schedule, "seed": seed}
+        run = study.train(
+            loaded, optimizer or "adam", save=save, tracking_uri=tracking_uri, **options
+        )  # type: ignore[arg-type]
+    result, console = run.result, _console(stderr=as_json)
+    if result.error:
+        raise KoptError(f"{run.entry.name} failed. {result.error}")
+    scores = {name: result.last(name) for name in (*result.curves, *result.summary)}
+    console.print(f"{run.code}, MLflow run {run.id}", soft_wrap=True)
+    if result.diverged:
+        console.print(
+            f"It diverged in epoch {len(result.curves['val_loss']) - 1}. Try a lower rate."
+        )
+    else:
+        for name in sorted(x for x in scores if x.startswith(("train_", "val_", "test_"))):
+            console.print(f"  {name:<20} {scores[name]:.4g}")
+    if save:
+        console.print("Nothing was saved." if result.diverged else f"Saved {save}")
+    if as_json:
+        print(
+            json.dumps(
+                leaderboard.finite_or_none(
+                    {"run_id": run.id, "diverged": result.diverged, **scores}
+                )
+            )
+        )
+    raise typer.Exit(1 if result.diverged else 0)
+
+
+@app.command()
+def report(
+    problems: Annotated[
+        list[str] | None, Argument(help="The one compared last by default.")
+    ] = None,
+    everything: Annotated[bool, Option("--all", help="Every problem in the store.")] = False,
+    tracking_uri: TrackingUri = None,
+    output: Output = Path("kopt-reports"),
+    picture: Picture = None,
+    as_json: AsJson = False,
+) -> None:
+    """Rebuild the latest report from MLflow. Several problems get a performance profile."""
+    from . import records
+    from .leaderboard import Comparison
+    from .report import prepare_folder, write
+    from .tracking import Store
+
+    _check_picture(picture)
+    store = Store(tracking_uri, create=False)
+    found = records.latest(store, problems or ())[: None if problems or everything else 1]
+    comparisons = [Comparison(study, records.runs_of(store, at, study)) for at, study in found]
+    path = write(comparisons, prepare_folder(output))
+    for comparison in comparisons:
+        comparison.report = path
+    _present(comparisons, as_json, picture)
+
+
+@app.command()
+def ui(
+    problem: Annotated[str | None, Argument(help="The one compared last by default.")] = None,
+    port: Annotated[
+        int | None, Option(min=1, max=65535, help="5000 by default, or any free one.")
+    ] = None,
+    browser: Annotated[bool, Option(help="Open the page in a browser.")] = True,
+    tracking_uri: TrackingUri = None,
+) -> None:
+    """Open the latest comparison in MLflow, served to this machine only."""
+    from . import records, server, view
+    from .tracking import Store
+
+    store = Store(tracking_uri, create=False)
+    experiment, _ = records.latest(store, [problem] if problem else [])[0]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        server.reach(store.uri, port) as (address, process),
+    ):
+        print(view.link(address, experiment), flush=True)
+        if browser:
+            webbrowser.open(view.link(address, experiment))
+        if process:
+            _console(stderr=True).print("Press Ctrl-C to stop.")
+            process.wait()
+
+
+@app.command()
+def paths(
+    surface: Annotated[str, Argument(help="regression, ravine, rosenbrock or saddle.")] = "ravine",
+    optimizer: Optimizers = None,
+    steps: Annotated[int | None, Option(help="100 by default; 500 for rosenbrock.")] = None,
+    output: Annotated[Path, Option(help="A PNG, SVG or PDF picture, or a GIF animation.")] = Path(
+        "paths.png"
+    ),
+) -> None:
+    """Draw optimizers' paths over a loss of two parameters. A rate that isn't given is tuned."""
+    from .problems.surfaces import SURFACES
+    from .report import contours, figures
+
+    if surface.lower() not in SURFACES:
+        raise unknown("surface", surface, SURFACES)
+    chosen = SURFACES[surface.lower()]
+    steps = whole_number("steps", chosen.steps if steps is None else steps, 1, 100_000)
+    figures.check_picture(output, (".png", ".svg", ".pdf", ".gif"))
+    quiet.start_tensorflow()
+    from . import recipes
+    from .paths import follow
+
+    found = [follow(chosen, recipe, steps) for recipe in recipes.resolve(optimizer or ["classic"])]
+    contours.draw(chosen, found, output)
+    print(f"Wrote {output}")
+
+
+@app.command("list")
+def list_names() -> None:
+    """List the optimizers, problems and schedules."""
+    quiet.start_tensorflow()
+    from . import problems, recipes, schedules
+
+    summaries = {
+        name: kind.__doc__.splitlines()[0] for name, kind in sorted(recipes.BUILT_IN.items())
+    }
+    sections = {
+        "Optimizers (and any of Keras's, as keras.Adam)": summaries,
+        "Groups": {name: ", ".join(recipes.GROUPS[name]) for name in ("classic", "default")}
+        | {"modern": "all but the classic ones", "all": "every optimizer above"},
+        "Problems": {name: entry[-1] for name, entry in problems.BUILT_IN.items()},
+    }
+    for title, rows in sections.items():
+        print(title, *(f"  {name:<21}{text}" for name, text in rows.items()), "", sep="\n")
+    print(f"Schedules\n  {', '.join(schedules.NAMES)}")
+
+
+def main() -> None:
+    quiet.configure()
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    try:
+        app(prog_name="kopt")
+    except (KoptError, OSError, MemoryError) as error:
+        print(f"Error: {describe(error)}", file=sys.stderr)
+        sys.exit(2 if type(error) is KoptError else 1)

@@ -1,0 +1,66 @@
+"""Keeping the start-up noise of TensorFlow and MLflow out of the terminal."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+
+
+def configure() -> None:
+    """For kopt's own commands. A variable that the user has set is left alone."""
+    defaults = {
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+        "MLFLOW_MODEL_CATALOG_URI": "",
+        "MLFLOW_LOGGING_LEVEL": "ERROR",
+        # MLflow would otherwise try a dead server for four minutes.
+        "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "3",
+        "TF_CPP_MIN_LOG_LEVEL": "3",
+    }
+    for name, value in defaults.items():
+        os.environ.setdefault(name, value)
+
+
+@contextlib.contextmanager
+def native_stderr_hidden() -> Iterator[None]:
+    """TensorFlow's C++ code writes some lines before it reads its log level."""
+    sys.stderr.flush()
+    original = os.dup(2)
+    with open(os.devnull, "w") as sink:  # noqa: PTH123
+        os.dup2(sink.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(original, 2)
+        os.close(original)
+
+
+def start_tensorflow() -> None:
+    with native_stderr_hidden():
+        import tensorflow as tf
+
+        tf.get_logger().setLevel("ERROR")
+        # The first XLA compilation in a process announces itself.
+        tf.function(lambda: tf.constant(1.0) + 1, jit_compile=True, autograph=False)()
+
+
+def worker_start() -> Callable[[int], None]:
+    """What a worker runs first. As a local function it travels by value, and imports no kopt."""
+
+    def start(parent: int) -> None:
+        import signal
+        import threading
+        import time
+
+        def die_with_parent() -> None:
+            while os.getppid() == parent:
+                time.sleep(0.5)
+            os._exit(1)
+
+        threading.Thread(target=die_with_parent, daemon=True).start()
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        # Errors come back as results, and stdout may be reserved for JSON.
+        sink = os.open(os.devnull, os.O_WRONLY)
+        os.dup2(sink, 1)
+        os.dup2(sink, 2)
+
+    return start

@@ -1,0 +1,42 @@
+"""A comparison in the terminal."""
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from ..leaderboard import Comparison
+from . import tables
+
+_STYLES = {"best": "bold green", "worse": "dim"}
+
+
+def _table(console: Console, rows: list[dict[str, str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+    for name in rows[0]:
+        table.add_column(name, overflow="fold")
+    for row in rows:
+        table.add_row(*row.values(), style=_STYLES.get(row.get("verdict", "")))
+    console.print(table, "")
+
+
+def show(comparison: Comparison, console: Console) -> None:
+    study = comparison.study
+    console.print(
+        f"\n{study.problem}: {study.epochs} epochs, {study.trials} tuning trials, {study.seeds} seeds\n",
+        style="bold",
+    )
+    if comparison.standings:
+        _table(console, tables.quality(comparison))
+        console.print(
+            f"Effort to reach a validation loss of {tables.number(comparison.target_loss)}, and the need for tuning:\n"
+        )
+        _table(console, tables.effort(comparison))
+    for name, error in comparison.errors.items():
+        console.print(f"{name} failed. {error}", style="red")
+    for caveat in comparison.caveats:
+        console.print(caveat, style="yellow")
+    console.print("Intervals cover the luck of the seeds, not of the data split or of tuning.")
+    console.print(f"Report: {comparison.report}", soft_wrap=True)
+    console.print(f"\n{comparison.verdict}", style="bold")
+    if comparison.paste_line:
+        console.print(comparison.paste_line, soft_wrap=True)

@@ -1,0 +1,115 @@
+"""The values that flow from a contender to the leaderboard."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+Phase = Literal["tune", "final", "default", "train"]
+
+
+def metric_name(name: str) -> str:
+    """A name that MLflow accepts."""
+    return re.sub(r"[^\w\- ]", "_", name)[:250]
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One training run of a contender. `settings` are what tuning chose."""
+
+    phase: Phase
+    seed: int
+    settings: Mapping[str, Any]
+
+    @property
+    def sees_test(self) -> bool:
+        return self.phase in ("final", "train")
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a trial measured.
+
+    Attributes:
+        curves: Values by epoch. Those that exist before training start at step 0.
+        summary: Values of the whole run, such as `test_loss`.
+        facts: Text about how it ran, such as whether XLA compiled it.
+    """
+
+    hyperparameters: Mapping[str, Any] = field(default_factory=dict)
+    curves: Mapping[str, list[float]] = field(default_factory=dict)
+    summary: Mapping[str, float] = field(default_factory=dict)
+    facts: Mapping[str, str] = field(default_factory=dict)
+    diverged: bool = False
+    error: str | None = None
+
+    @property
+    def score(self) -> float:
+        """The last epoch's validation loss."""
+        return math.inf if self.diverged or self.error else self.curves["val_loss"][-1]
+
+    def last(self, name: str) -> float:
+        values = self.curves.get(name) or [self.summary.get(name, math.nan)]
+        return math.nan if self.diverged else values[-1]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A contender as the store knows it. `key` covers its code and its settings."""
+
+    key: str
+    name: str
+    optimizer: str
+    batch_size: int | str
+    schedule: str
+
+
+@dataclass(frozen=True)
+class Run:
+    """A trial with its result. `key` covers all that decides the result."""
+
+    key: str
+    entry: Entry
+    trial: Trial
+    result: Result
+    code: str
+    """Python that makes this run's optimizer."""
+    id: str = ""
+
+
+@dataclass(frozen=True)
+class Study:
+    """One comparison. `key` covers all but its contenders and seeds, which can be added to."""
+
+    key: str
+    problem: str
+    epochs: int
+    trials: int
+    seeds: int
+    contenders: list[str]
+    metric: str | None
+    description: str
+
+    @property
+    def comparison(self) -> str:
+        return digest(self.key, self.seeds, sorted(self.contenders))
+
+
+def edge(rates: Sequence[float], scores: Sequence[float]) -> str | None:
+    """Which end of the rates that were tried the best lies within 5% of, if either."""
+    if len(set(rates)) < 2:
+        return None
+    if min(scores) == math.inf:
+        return "low"
+    logs = np.log(rates)
+    position = (logs[np.argmin(scores)] - logs.min()) / np.ptp(logs)
+    return "low" if position < 0.05 else "high" if position > 0.95 else None
