@@ -93,7 +93,8 @@ def in_place(function: Callable[..., Any], fuse: bool = True) -> Callable[..., A
 
     if NAME != "tensorflow":
         return run
-    return tf.function(run, jit_compile=fuse or None, autograph=False, reduce_retracing=not fuse)
+    # A partial, since TensorFlow would count all closures of `run` as one function that retraces.
+    return tf.function(functools.partial(run), jit_compile=fuse or None, autograph=False)
 
 
 def _is_live(x: Tensor) -> bool:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from keras import ops
@@ -62,7 +62,10 @@ class Engine:
         w = ops.cast(group.join([read(weight) for weight in group.weights]), dtype)
         h = kernels.hyperparameters(self.settings, common, dtype, group.kind)
         state = dict(self.optimizer.init(w, h))
-        copies = tuple(name for name, x in state.items() if x is w)
+        shifted = self.optimizer.init(w + 1, h)
+        copies = tuple(
+            name for name, x in state.items() if ops.any(ops.not_equal(x, shifted[name]))
+        )
         group.kind = dataclasses.replace(group.kind, from_weights=copies)
         if is_narrow(first):
             state[MASTER] = w
@@ -94,9 +97,14 @@ class Engine:
             "shared": {name: read(v) for name, v in shared.items()},
         }
 
-    def _compile(self, function: Callable[..., Any], *static: Any, fuse: bool = True) -> Any:
-        """Variables of one kind and shape share a compiled function."""
-        key = (function, static, fuse)
+    def _compile(
+        self,
+        function: Callable[..., Any],
+        *static: Any,
+        variant: Hashable = None,
+        fuse: bool = True,
+    ) -> Any:
+        key = (function, static, variant, fuse)
         if key not in self._compiled:
             bound = functools.partial(function, *static)
             self._compiled[key] = backend.in_place(bound, fuse and self.optimizer.fuse)
@@ -219,7 +227,7 @@ class Engine:
         # Not fused: XLA would compile again for each length of batch.
         rule, variables = self.optimizer.full_step, [group.operands()]
         inputs = [{"g": rows.gradient()}]
-        new = kernels.descend(self.settings, rule, [kind], rows.gather(variables), inputs, common)
+        new = kernels.descend(self.optimizer, rule, [kind], rows.gather(variables), inputs, common)
         rows.scatter(variables, new)
 
     def _run(self, rule: Rule, work: list[tuple[Group, Kind, Tensors]], common: Tensors) -> None:
@@ -229,8 +237,10 @@ class Engine:
         for call in filter(None, [*calls, small]):
             groups, kinds, inputs = zip(*call, strict=True)
             # Matrix rules gain nothing from fusing, and XLA's `eigh` is many times slower.
-            fuse = kinds[0].plan is None
-            descend = self._compile(kernels.descend, self.settings, rule, kinds, fuse=fuse)
+            fuse, shapes = kinds[0].plan is None, tuple(group.shape for group in groups)
+            descend = self._compile(
+                kernels.descend, self.optimizer, rule, kinds, variant=shapes, fuse=fuse
+            )
             results = descend([group.operands() for group in groups], [*inputs], common)
             for group, result in zip(groups, results, strict=True):
                 group.store(result)

@@ -36,15 +36,15 @@ def hyperparameters(
 
 
 def _arguments(
-    settings: Settings, kind: Kind, old: Tensors, given: Tensors, common: Tensors
+    optimizer: "Optimizer", kind: Kind, old: Tensors, given: Tensors, common: Tensors
 ) -> tuple[Tensor, Tensor, State, Hyperparameters]:
     dtype = working_dtype(old["w"])
-    h = hyperparameters(settings, common, dtype, kind)
+    h = hyperparameters(optimizer.settings, common, dtype, kind)
     state = State(old["state"])
     w = widen(old["w"], state.pop(MASTER, None))
     for name in kind.from_weights:
-        # The weights may have been loaded since `build` copied them.
-        state[name] = ops.where(ops.equal(h.t, 1), w, state[name])
+        # The weights may have been loaded since `build` read them.
+        state[name] = ops.where(ops.equal(h.t, 1), optimizer.init(w, h)[name], state[name])
     return ops.cast(given["g"], dtype) if "g" in given else None, w, state, h
 
 
@@ -60,7 +60,7 @@ def _gate(kind: Kind, given: Tensors) -> Tensor | None:
 
 
 def descend(
-    settings: Settings,
+    optimizer: "Optimizer",
     rule: Rule,
     kinds: Sequence[Kind],
     operands: list[Tensors],
@@ -70,7 +70,7 @@ def descend(
     """New weights and state for each group of variables."""
     results = []
     for kind, old, given in zip(kinds, operands, inputs, strict=True):
-        g, w, state, h = _arguments(settings, kind, old, given, common)
+        g, w, state, h = _arguments(optimizer, kind, old, given, common)
         step, new_state = rule(g, w, state, h)
         if new_state.keys() != state.keys():
             raise ValueError(
@@ -99,7 +99,7 @@ def share(
     dtype = dtype_of(common["numbers"])
     totals = State()
     for kind, old, given in zip(kinds, operands, inputs, strict=True):
-        terms = optimizer.measure(*_arguments(optimizer.settings, kind, old, given, common))
+        terms = optimizer.measure(*_arguments(optimizer, kind, old, given, common))
         gate = _gate(kind, given)
         for name, x in terms.items():
             x = x if gate is None else ops.where(gate, x, ops.zeros_like(x))

@@ -18,13 +18,19 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     optimizer's hyperparameters can be read and set through the wrapper.
     """
 
+    def __init__(self, inner_optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(inner_optimizer, *args, **kwargs)
+        # Keras's constructor leaves a `weight_decay` and the like here, which would hide the real ones.
+        for name in self._inner_fields() - {"use_ema", "gradient_accumulation_steps"}:
+            vars(self).pop(name, None)
+
     def check_finite(self, grads: Sequence[Tensor]) -> Tensor:
         overflows = 1 - ops.cast(backend.all_finite(grads), "float32")
         return ops.equal(backend.sum_over_replicas(overflows), 0)
 
-    def _inner_fields(self) -> Any:
+    def _inner_fields(self) -> set[str]:
         settings = getattr(vars(self).get("inner_optimizer"), "settings", None)
-        return settings.fields if settings else ()
+        return set(settings.fields if settings else ())
 
     def __getattr__(self, name: str) -> Any:
         if name not in self._inner_fields():
@@ -34,7 +40,5 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._inner_fields():
             setattr(self.inner_optimizer, name, value)
-            # Keras's constructor left a `weight_decay` and the like here, which would hide it.
-            vars(self).pop(name, None)
         else:
             super().__setattr__(name, value)

@@ -74,7 +74,7 @@ class Optimizer(_CommonSettings):
     # What an algorithm defines.
 
     def init(self, w: Tensor, h: Hyperparameters) -> State:
-        """The first state of a variable. An entry that is `w` starts from the first step's `w`."""
+        """The first state of a variable. If it depends on `w`, it is made again at the first step."""
         return State()
 
     def rule(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
@@ -162,7 +162,7 @@ class Optimizer(_CommonSettings):
             self.adopt(variables, *extras)
             waiting = vars(self).pop("_waiting_state", None)
             if waiting and not saving.restore(self, engine, waiting):
-                self.call_counter.assign(0)
+                self._set_progress(vars(self).pop("_progress_before"))
 
     def _name_excluded_variables(self, variables: list[Variable]) -> None:
         """Turn excluded variables into patterns, which can be saved."""
@@ -257,7 +257,10 @@ class Optimizer(_CommonSettings):
         if arrays is None or (self.built and not saving.restore(self, self._engine, arrays)):
             return
         if not self.built:
-            vars(self)["_waiting_state"] = arrays
+            vars(self).update(_waiting_state=arrays, _progress_before=saving.export_progress(self))
+        self._set_progress(arrays)
+
+    def _set_progress(self, arrays: saving.Arrays) -> None:
         self.call_counter.assign(arrays["calls"])
         if "learning_rate" in arrays and isinstance(self.rate_source, keras.Variable):
             self.learning_rate = float(arrays["learning_rate"])

@@ -146,6 +146,22 @@ def op_by_op() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def float64_allowed() -> Iterator[bool]:
+    """Outside TensorFlow, Keras caps results at 32 bits unless it is told not to."""
+    if backend.NAME == "tensorflow" or not hasattr(keras.config, "x64_mode"):
+        yield backend.NAME == "tensorflow"
+        return
+    before = keras.config.x64_mode()
+    keras.config.set_x64_mode("explicit_x64")
+    try:
+        yield True
+    finally:
+        if backend.NAME == "jax" and before == "off":
+            native().config.update("jax_explicit_x64_dtypes", "warn")
+        keras.config.set_x64_mode(before)
+
+
 def stepper(optimizer: Any, weights: list[Any], mode: str) -> Callable[[list[Any]], None]:
     """`apply`, run "eager" (op by op), "fused" (as by default), as a "graph" or under "xla"."""
 

@@ -4,7 +4,6 @@ import contextlib
 import json
 import math
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -119,24 +118,9 @@ def narrow_weights(make: Subject) -> None:
     require(not narrow, f"state is narrower than float32: {narrow}")
 
 
-@contextlib.contextmanager
-def _float64_allowed() -> Iterator[bool]:
-    if backend.NAME == "tensorflow" or not hasattr(keras.config, "x64_mode"):
-        yield backend.NAME == "tensorflow"
-        return
-    before = keras.config.x64_mode()
-    keras.config.set_x64_mode("explicit_x64")
-    try:
-        yield True
-    finally:
-        if backend.NAME == "jax" and before == "off":
-            harness.native().config.update("jax_explicit_x64_dtypes", "warn")
-        keras.config.set_x64_mode(before)
-
-
 def float64_weights(make: Subject) -> None:
     """float64 stays float64: a change of rate that float32 can't hold has a proportional effect."""
-    with _float64_allowed() as allowed:
+    with harness.float64_allowed() as allowed:
         if not allowed:
             return
         base, near, far = (

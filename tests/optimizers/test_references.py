@@ -8,6 +8,7 @@ from support import numpy_rules, record, trajectories
 from support.trajectories import SHAPES, assert_follows, follow_keras
 
 import kopt
+from kopt.testing.harness import float64_allowed
 
 # On the other backends, a graph and XLA are one thing, or neither exists.
 MODES = {"tensorflow": ["eager", "graph", "xla"], "jax": ["xla"], "torch": ["eager"]}[
@@ -215,6 +216,10 @@ def test_modern_rules_follow_optax(name, settings, transform):
 def test_rules_follow_recorded_pytorch_references(case):
     name, settings, *_ = record.CASES[case]
     optimizer, recorded = getattr(kopt, name)(**settings), np.load(trajectories.RECORDED)
+    if case == "prodigy":
+        # Its first steps are 1e-6 long. It measures them, and float32 weights round them by 3%.
+        with float64_allowed():
+            return assert_follows(follow_keras(optimizer, dtype="float64"), recorded[case])
     path = follow_keras(optimizer, shapes=record.shapes_of(case))
     if name == "Muon":
         # PyTorch orthogonalizes in bfloat16, and doesn't debias its look ahead.

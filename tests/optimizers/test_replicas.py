@@ -1,0 +1,140 @@
+"""TensorFlow's strategies, in processes of their own that run this file."""
+
+import json
+import os
+import subprocess
+import sys
+
+import keras
+import numpy as np
+import pytest
+from support.catalogue import NAMES, make, tensorflow_only
+
+import kopt
+from kopt.testing import harness
+
+pytestmark = tensorflow_only
+
+
+def start(job, **environment):
+    environment = os.environ | environment | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    return subprocess.Popen(
+        [sys.executable, __file__, job], env=environment, stdout=subprocess.PIPE, text=True
+    )
+
+
+def outcome(process):
+    try:
+        output = process.communicate(timeout=400)[0]
+    finally:
+        process.kill()
+    assert process.returncode == 0
+    return json.loads(output.splitlines()[-1])
+
+
+def step_on_replicas(strategy, build_optimizer, gradients, calls=1):
+    import tensorflow as tf
+
+    with strategy.scope():
+        optimizer, w = build_optimizer(), keras.Variable(np.zeros((2, 1), "float32"))
+        optimizer.build([w])
+
+    def step():
+        replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+        value = tf.gather(tf.constant(gradients), replica)
+        optimizer.apply(
+            [tf.IndexedSlices(tf.fill((1, 1), value), tf.constant([0]), tf.constant([2, 1]))], [w]
+        )
+
+    run = tf.function(lambda: strategy.run(step))
+    for _ in range(calls):
+        run()
+    copies = [float(x[0, 0]) for x in strategy.experimental_local_results(w.value)]
+    return (
+        [*copies, float(optimizer.dynamic_scale.numpy())]
+        if hasattr(optimizer, "dynamic_scale")
+        else copies
+    )
+
+
+def overflow(strategy, wrapper):
+    return step_on_replicas(
+        strategy, lambda: wrapper(kopt.Adam(), initial_scale=8.0), [1.0, np.inf]
+    )
+
+
+def mirrored():
+    import tensorflow as tf
+
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    results = {
+        clip: step_on_replicas(strategy, lambda clip=clip: kopt.SGD(1, **{clip: 1}), [3.0, -1.0])
+        for clip in ("clipnorm", "clipvalue", "global_clipnorm")
+    }
+    results["accumulated"] = step_on_replicas(
+        strategy, lambda: kopt.Adam(0.1, gradient_accumulation_steps=2), [1.0, 1.0], 4
+    )
+    results["keras wrapper"] = overflow(strategy, keras.optimizers.LossScaleOptimizer)
+    results["kopt wrapper"] = overflow(strategy, kopt.LossScaleOptimizer)
+    with strategy.scope():
+        network = harness.model(kopt.ScheduleFreeAdamW(), "mixed_float16", curvature=0)
+    network.optimizer.inner_optimizer.beta_1 = 0.5
+    found = harness.fit(network, callbacks=[kopt.AveragedWeights()])
+    results["fit"] = harness.distance(
+        found, harness.train(kopt.ScheduleFreeAdamW(beta_1=0.5), curvature=0)
+    )
+    return results
+
+
+def test_two_replicas_give_the_known_values():
+    results = outcome(start("mirrored"))
+    assert results.pop("accumulated") == pytest.approx([-0.2, -0.2])
+    assert results.pop("fit") < 1e-5
+    clipped = {clip: [-1, -1] for clip in ("clipnorm", "clipvalue", "global_clipnorm")}
+    assert results == clipped | {"keras wrapper": [0, 0, 8], "kopt wrapper": [0, 0, 4]}
+
+
+def worker():
+    import tensorflow as tf
+
+    strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    batches = harness.EXAMPLES.reshape(harness.STEPS, harness.BATCH, -1)[
+        :, strategy.cluster_resolver.task_id
+    ]
+    results = {"overflow": overflow(strategy, kopt.LossScaleOptimizer)}
+    for name in NAMES:
+        with strategy.scope():
+            optimizer, weights = make(name, global_clipnorm=2), harness.variables()[:3]
+            optimizer.build(weights)
+
+        def step(batch, optimizer=optimizer, weights=weights):
+            optimizer.apply([(batch[w.name] + w / 2) / 2 for w in weights], weights)
+
+        run = tf.function(lambda batch, step=step: strategy.run(step, (batch,)), autograph=False)
+        for batch in batches:
+            run(harness.split(batch))
+        results[name] = {key: x.tolist() for key, x in harness.values(weights).items()}
+    return results
+
+
+def test_two_worker_processes_equal_one_device():
+    from kopt.experiments.server import free_port
+
+    cluster = {"worker": [f"127.0.0.1:{free_port()}" for _ in range(2)]}
+    configs = [
+        json.dumps({"cluster": cluster, "task": {"type": "worker", "index": i}}) for i in range(2)
+    ]
+    first, second = map(outcome, [start("worker", TF_CONFIG=config) for config in configs])
+    assert first == second
+    assert first["overflow"] == [0, 4]
+    for name in NAMES:
+        expected = harness.train(
+            make(name, global_clipnorm=2), harness.variables()[:3], finalize=False
+        )
+        harness.assert_same(name, {key: np.array(x) for key, x in first[name].items()}, expected)
+
+
+if __name__ == "__main__":
+    print(json.dumps({"mirrored": mirrored, "worker": worker}[sys.argv[1]]()), flush=True)

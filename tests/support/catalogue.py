@@ -1,0 +1,15 @@
+"""Every optimizer, for tests that run over all of them."""
+
+import keras
+import pytest
+
+import kopt
+
+NAMES = kopt.algorithms.__all__
+BACKEND = keras.backend.backend()
+tensorflow_only = pytest.mark.skipif(BACKEND != "tensorflow", reason="a TensorFlow feature")
+
+
+def make(name, **settings):
+    # From its default d₀, Prodigy would hardly move in a dozen steps.
+    return getattr(kopt, name)(**({"d0": 0.01} if name == "Prodigy" else {}) | settings)
