@@ -83,10 +83,11 @@ def _problem(name: str, data_dir: Path | None, **table_options: Any) -> Any:
     return problem
 
 
-def _range(text: str) -> tuple[str, tuple[float, ...]]:
+def _range(text: str) -> tuple[str, tuple[float, float]]:
     name, _, ends = text.partition("=")
     try:
-        return name.strip(), tuple(map(float, ends.split(":")))
+        low, high = map(float, ends.split(":"))
+        return name.strip(), (low, high)
     except ValueError:
         raise KoptError(f"Write --space as NAME=LOW:HIGH. Received: {text!r}") from None
 
@@ -194,10 +195,16 @@ def train(
         loaded = _problem(problem, data_dir, target=target, task=task, decimal=decimal, dates=dates)
         from . import leaderboard, study
 
-        options = {"epochs": epochs, "batch_size": batch_size, "schedule": schedule, "seed": seed}
         run = study.train(
-            loaded, optimizer or "adam", save=save, tracking_uri=tracking_uri, **options
-        )  # type: ignore[arg-type]
+            loaded,
+            optimizer or "adam",
+            epochs=epochs,
+            batch_size=batch_size,
+            schedule=schedule,
+            seed=seed,
+            save=save,
+            tracking_uri=tracking_uri,
+        )
     result, console = run.result, _console(stderr=as_json)
     if result.error:
         raise KoptError(f"{run.entry.name} failed. {result.error}")

@@ -202,6 +202,12 @@ class Comparison:
             for row in self.rows
             if row["edge"] and row["verdict"] != "diverged"
         ]
+        notes += [
+            f"{row['contender']}: its defaults did better than the tuned choice, which was lucky on the tuning seed."
+            for row in self.rows
+            if row["default_val_loss"]
+            < row["val_loss"] - statistics.SMALLEST_GAP * abs(row["val_loss"])
+        ]
         overfit = [
             x.entry.name
             for x in self.standings[:1]

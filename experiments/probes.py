@@ -11,7 +11,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from .. import backend
+from kopt import backend
 
 
 def inner_optimizer(optimizer: Any) -> Any:
@@ -45,6 +45,10 @@ class GradientProbe:
 
         vars(self.optimizer)["apply"] = backend.unrecorded(apply)
         self.optimizer.apply.probe = self
+
+    @staticmethod
+    def of(optimizer: Any) -> "GradientProbe | None":
+        return getattr(optimizer.apply, "probe", None)
 
     def _measure_and_apply(self, grads: Any, trainable_variables: Any = None) -> Any:
         def measure() -> None:

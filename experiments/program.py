@@ -10,9 +10,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from .. import backend
-from ..loss_scale import LossScaleOptimizer
-from ..optimizer import Optimizer
+from kopt import backend
+from kopt.loss_scale import LossScaleOptimizer
+from kopt.optimizer import Optimizer
+
 from . import graphs, loops, probes, schedules
 from .contenders import Contender
 from .errors import KoptError, describe
@@ -40,6 +41,8 @@ class Program:
 
     With `own_schedule`, the optimizer holds the schedule instead, as one that is saved must.
     """
+
+    _epoch: Callable[[Any], dict[str, Any]]
 
     def __init__(
         self,

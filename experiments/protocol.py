@@ -27,6 +27,10 @@ def plan(search: Search, seeds: int) -> Plan:
         yield Trial("default", seed, {})
 
 
+def single(trial: Trial) -> Plan:
+    yield trial
+
+
 @dataclasses.dataclass
 class Campaign:
     """One contender's way through its plan."""

@@ -9,8 +9,9 @@ from typing import Any
 
 import keras
 
-from .. import algorithms
-from ..optimizer import Optimizer
+from kopt import algorithms
+from kopt.optimizer import Optimizer
+
 from . import userfiles
 from .errors import KoptError, describe, unknown
 

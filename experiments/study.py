@@ -129,7 +129,7 @@ def train(
     trainer = Trainer(problem)
     ledger = Ledger(Store(tracking_uri), problem.name or "custom")
     campaign = protocol.Campaign(
-        contender, _entry(contender, trainer), (x for x in [trial]), uuid.uuid4().hex[:16]
+        contender, _entry(contender, trainer), protocol.single(trial), uuid.uuid4().hex[:16]
     )
     study = _study(trainer, [campaign], campaign.inputs, trials=0, seeds=1)
     ledger.recall(campaign.inputs, study)

@@ -12,7 +12,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from .. import backend, callbacks
+from kopt import backend, callbacks
+
 from . import graphs, loops, probes
 from .contenders import Contender
 from .errors import KoptError, describe
@@ -49,7 +50,8 @@ class Trainer:
             self.model = self._build(0)
         self.loss_scaling = _loss_scaling(self.model.optimizer)
         self.traced_steps = self._trace()
-        self.operations = graphs.operations(self.traced_steps[0])
+        operations = set.union(*map(graphs.operations, self.traced_steps))
+        self._has_traced_randomness = any(op.startswith(SEEDED_WHEN_TRACED) for op in operations)
         self._variables = [*self.model.trainable_variables, *self.model.non_trainable_variables]
         self._first[0] = [tf.identity(v.value) for v in self._variables]
         self._load = tf.function(self._assign, autograph=False)
@@ -186,11 +188,10 @@ class Trainer:
         self, contender: Contender, trial: Trial, own_schedule: bool
     ) -> tuple[Program, float]:
         """The compiled program at this trial's settings, and the seconds spent compiling."""
-        traced_randomness = any(op.startswith(SEEDED_WHEN_TRACED) for op in self.operations)
         program = self._program
         if (
             program
-            and not (traced_randomness or own_schedule)
+            and not (self._has_traced_randomness or own_schedule)
             and program.adopt(contender, trial.settings)
         ):
             return program, 0.0
@@ -198,8 +199,6 @@ class Trainer:
         self._program = None
         keras.utils.set_random_seed(trial.seed)
         self._program = Program(self, contender, trial.settings, own_schedule)
-        if traced_randomness:
-            keras.utils.set_random_seed(trial.seed)
         return self._program, time.perf_counter() - start
 
     def _run(
@@ -209,6 +208,8 @@ class Trainer:
         self._load(first)
         nothing_yet = dict.fromkeys(("examples", "updates", "train_seconds"), 0.0)
         rows = [self._untrained(trial.seed) | nothing_yet | {"learning_rate": program.first_rate}]
+        if self._has_traced_randomness:
+            keras.utils.set_random_seed(trial.seed)
         diverged, seconds = False, 0.0
         for epoch, train_epoch in enumerate(program.epochs(trial.seed), 1):
             start = time.perf_counter()

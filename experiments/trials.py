@@ -101,7 +101,7 @@ class Study:
 
     @property
     def comparison(self) -> str:
-        return digest(self.key, self.seeds, sorted(self.contenders))
+        return digest(self.key, self.seeds, self.contenders)
 
 
 def edge(rates: Sequence[float], scores: Sequence[float]) -> str | None:

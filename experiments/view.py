@@ -2,15 +2,57 @@
 
 import json
 
-from .palette import MANY
 from .trials import Entry, Study
 
 TAG = "mlflow.sharedViewState.kopt"
 
 
+# Places in MLflow's palette of 29 colours, the most distinct first.
+_PALETTE_SIZE = 29
+_COLOURS = (
+    26,
+    15,
+    19,
+    2,
+    9,
+    1,
+    28,
+    8,
+    3,
+    6,
+    0,
+    12,
+    24,
+    4,
+    20,
+    17,
+    21,
+    16,
+    25,
+    13,
+    7,
+    23,
+    10,
+    5,
+    14,
+)
+
+
+def _colour_of(group: str) -> int:
+    """MLflow colours a group of runs by a Fletcher checksum of its name, and by nothing else."""
+    low = high = 0
+    for unit in memoryview(f"tag.legend.{group}".encode("utf-16"))[2:].cast("H"):
+        low = (low + unit) % 255
+        high = (high + low) % 255
+    return (low | high << 8) % _PALETTE_SIZE
+
+
 def run_tags(study: Study, entry: Entry) -> dict[str, str]:
-    colour = MANY[study.contenders.index(entry.key) % len(MANY)]
-    return {"comparison": study.comparison, "mlflow.runColor": colour}
+    """The legend is the contender's name, with as many zero-width spaces as give it its colour."""
+    wanted = _COLOURS[study.contenders.index(entry.key) % len(_COLOURS)]
+    spellings = (entry.name + "\u200b" * count for count in range(255))
+    legend = next((x for x in spellings if _colour_of(x) == wanted), entry.name)
+    return {"comparison": study.comparison, "legend": legend}
 
 
 def link(server: str, experiment: str) -> str:
@@ -44,15 +86,16 @@ def state(study: Study) -> str:
         "display": True,
         "isReordered": False,
         "columns": 1,
-        "cardHeight": 560,
+        "cardHeight": 520,
     }
     return json.dumps(
         {
             "searchFilter": f"tags.phase = 'final' and tags.comparison = '{study.comparison}' and attributes.status = 'FINISHED'",
             "groupBy": {
                 "aggregateFunction": "average",
-                "groupByKeys": [{"mode": "param", "groupByData": "contender"}],
+                "groupByKeys": [{"mode": "tag", "groupByData": "legend"}],
             },
+            "runListHidden": True,
             "runsHiddenMode": "SHOW_ALL",
             "compareRunSections": [section | common],
             "compareRunCharts": charts,

@@ -82,7 +82,8 @@ def in_place(function: Callable[..., Any], fuse: bool = True) -> Callable[..., A
     assignments are inside the XLA function.
     """
     if NAME == "jax":
-        function = jax.jit(function)
+        # A GPU's default of ten-bit products would swamp a preconditioner's small eigenvalues.
+        function = jax.jit(jax.default_matmul_precision("highest")(function))
 
     def run(targets: Any, *inputs: Any) -> Any:
         new = function(*_map(read, [targets, *inputs]))
@@ -182,6 +183,8 @@ def sum_over_replicas(tensors: Any) -> Any:
 class KerasOptimizer(keras.optimizers.Optimizer):
     """Keras's base class, with names for the private parts that kopt and Keras's callbacks use."""
 
+    _learning_rate: Any
+
     @property
     def model_variables(self) -> list[Variable]:
         return self._trainable_variables
@@ -200,21 +203,19 @@ class KerasOptimizer(keras.optimizers.Optimizer):
         if isinstance(self._learning_rate, keras.Variable):
             self._untrack_variable(self._learning_rate)
         self._learning_rate = source
-        if "optimizer" in vars(self):
-            self.optimizer.replace_rate_source(source)
+        if wrapped := getattr(self, "optimizer", None):
+            wrapped.replace_rate_source(source)
 
     def adopt(self, variables: list[Variable], averages: list[Any], sums: list[Any]) -> None:
         """Record what Keras's own `build` would."""
-        vars(self).update(
-            _trainable_variables=variables,
+        self._trainable_variables.extend(variables)
+        self.__dict__.update(
             _trainable_variables_indices={self.key(v): i for i, v in enumerate(variables)},
             _accumulated_gradients=sums,
             built=True,
         )
         if self.use_ema:
-            vars(self).update(_model_variables_moving_average=averages)
-        # `tf.train.Checkpoint` saves what attributes hold.
-        self._checkpointed = self.variables
+            self.__dict__.update(_model_variables_moving_average=averages)
 
     def key(self, variable: Variable) -> Any:
         return self._var_key(variable)
@@ -277,6 +278,12 @@ def side_channel() -> tuple[Callable[[Tensor], Any], Callable[[], float]]:
     return functools.partial(jax.debug.callback, store) if NAME == "jax" else store, lambda: float(
         latest[0]
     )
+
+
+def store_within_wrapper(store: Any) -> Any:
+    """The inner optimizer's part of a file, if a loss-scaling wrapper saved this store."""
+    path = f"{getattr(store, '_h5_entry_path', '')}/inner_optimizer"
+    return store.get(path) if hasattr(store, "has_path") and store.has_path(path) else None
 
 
 def record_optimizer(model: keras.Model, optimizer: Any) -> None:

@@ -59,12 +59,12 @@ class Configurable(KerasOptimizer):
         settings = Settings(self.fields, given)
         rate = rate if callable(rate) else _RATE.check("learning_rate", rate)
         super().__init__(learning_rate=rate, name=name)
+        # Keras's constructor has left plain attributes, which would hide the settings.
         for key in settings.fields:
-            vars(self).pop(key, None)
+            self.__dict__.pop(key, None)
         settings.typed_rate = rate
-        vars(self).update(
-            settings=settings, rate_was_given=rate_was_given, has_stepped=False, is_copy=False
-        )
+        self.settings, self.rate_was_given = settings, rate_was_given
+        self.has_stepped = self.is_copy = False
         if not callable(rate) and self.rate_source.dtype == "float64":
             self.learning_rate = rate
 
@@ -73,7 +73,7 @@ class Configurable(KerasOptimizer):
         if inner.built or fields.keys() & inner.settings.fields.keys():
             raise ValueError(f"{type(self).__name__} needs a new optimizer that nothing wraps yet.")
         inner.settings.fields |= fields
-        vars(self).update(optimizer=inner, settings=inner.settings)
+        self.optimizer, self.settings = inner, inner.settings
         self.replace_rate_source(inner.rate_source)
         for name, value in given.items():
             if name == "learning_rate":
@@ -89,9 +89,7 @@ class Configurable(KerasOptimizer):
 
     def __setattr__(self, name: str, value: Any) -> None:
         settings = vars(self).get("settings")
-        if name == "learning_rate":
-            self._set_learning_rate(value)
-        elif settings is not None and name in settings.fields:
+        if settings is not None and name in settings.fields:
             settings.set(name, value)
         else:
             super().__setattr__(name, value)
@@ -104,7 +102,8 @@ class Configurable(KerasOptimizer):
             return source(self.iterations)
         return source if isinstance(source, keras.Variable) else source()
 
-    def _set_learning_rate(self, rate: LearningRate) -> None:
+    @learning_rate.setter
+    def learning_rate(self, rate: LearningRate) -> None:
         if callable(rate):
             if self.has_stepped:
                 raise ValueError(
@@ -123,7 +122,7 @@ class Configurable(KerasOptimizer):
             self.settings.typed_rate = _RATE.check("learning_rate", rate)
             self.rate_source.assign(as_tensor(self.settings.typed_rate, self.rate_source.dtype))
 
-    def _rate_as_typed(self) -> float:
+    def rate_as_typed(self) -> float:
         """0.01 rather than 0.009999999776, unless the variable has been assigned directly."""
         stored = ops.convert_to_numpy(self.rate_source)
         if stored == np.asarray(self.settings.typed_rate, stored.dtype):
@@ -134,13 +133,13 @@ class Configurable(KerasOptimizer):
         """Keep the rate as precise as the weights, whatever Keras's `floatx`."""
         source = self.rate_source
         if isinstance(source, keras.Variable) and dtype_of(source) not in (dtype, "float64"):
-            value = as_tensor(self._rate_as_typed(), dtype)
+            value = as_tensor(self.rate_as_typed(), dtype)
             self.replace_rate_source(self.new_variable("learning_rate", value))
 
     def get_config(self) -> dict[str, Any]:
         config = {"name": self.name, "learning_rate": super().get_config()["learning_rate"]}
         if isinstance(self.rate_source, keras.Variable):
-            config["learning_rate"] = self._rate_as_typed()
+            config["learning_rate"] = self.rate_as_typed()
         values = {name: self.settings.values[name] for name in self.fields}
         return config | {k: list(x) if isinstance(x, tuple) else x for k, x in values.items()}
 

@@ -115,7 +115,8 @@ class Engine:
         common = self._common(self.optimizer.learning_rate, self.shared)
         h = kernels.hyperparameters(self.settings, common, self.dtype)
         found, lazy = self._read_gradients(raw)
-        found, active = gradients.unscale(found, h), {}
+        found = gradients.unscale(found, h)
+        active: dict[int, Tensor] = {}
         if self.optimizer.gradient_accumulation_steps:
             found, active = self._accumulate(found, common["due"])
         self._descend(gradients.clip(found, h), lazy, active, common)
@@ -143,7 +144,8 @@ class Engine:
 
     def _read_gradients(self, raw: Gradients) -> tuple[Gradients, set[int]]:
         """Dense or summed sparse gradients, and the positions whose idle rows stay as they are."""
-        found, lazy = {}, set()
+        found: Gradients = {}
+        lazy = set()
         for position, gradient in raw.items():
             group = self.group_of.get(position)
             if group is None:

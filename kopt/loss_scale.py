@@ -22,7 +22,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         super().__init__(inner_optimizer, *args, **kwargs)
         # Keras's constructor leaves a `weight_decay` and the like here, which would hide the real ones.
         for name in self._inner_fields() - {"use_ema", "gradient_accumulation_steps"}:
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
 
     def check_finite(self, grads: Sequence[Tensor]) -> Tensor:
         overflows = 1 - ops.cast(backend.all_finite(grads), "float32")

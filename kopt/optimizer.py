@@ -1,8 +1,9 @@
 """The base class of every kopt optimizer."""
 
+import functools
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import KW_ONLY
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar
 
 import keras
@@ -34,6 +35,15 @@ class _CommonSettings(Configurable, keyword_only=True):
     fuse: bool = flag(True)
 
 
+@dataclass
+class _BeforeBuild:
+    """What waits for `build`. As plain attributes, Keras would take these for optimizer state."""
+
+    excluded: list[Variable] = field(default_factory=list)
+    loaded: saving.Arrays = field(default_factory=dict)
+    progress_before_loading: saving.Arrays = field(default_factory=dict)
+
+
 class Optimizer(_CommonSettings):
     """A Keras optimizer made from a pure update rule.
 
@@ -58,11 +68,7 @@ class Optimizer(_CommonSettings):
     keeps_average: ClassVar[bool] = False
     rate_range: ClassVar[tuple[float, float]] = (1e-4, 1e-1)
 
-    # Created by `build` and by loading. Class defaults, since Keras would track them otherwise.
-    _engine: ClassVar[Any] = None
-    _waiting_state: ClassVar[Any] = None
-    _excluded_variables: ClassVar[tuple[Any, ...]] = ()
-    _is_loss_scaled: ClassVar[bool] = False
+    _is_loss_scaled = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -117,6 +123,10 @@ class Optimizer(_CommonSettings):
 
     # What Keras and users call.
 
+    @functools.cached_property
+    def _waiting(self) -> _BeforeBuild:
+        return _BeforeBuild()
+
     @property
     def algorithm(self) -> str:
         return type(self).__name__
@@ -131,7 +141,7 @@ class Optimizer(_CommonSettings):
         # A saved pattern was checked once, and may name a layer that has been frozen since.
         return selection.select(argument, self.settings.values[argument], paths, not self.is_copy)
 
-    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:  # type: ignore[misc]
         """Add variables, or names of variables or layers, to those that don't decay."""
         if self.built:
             raise ValueError("Call `exclude_from_weight_decay` before the optimizer is built.")
@@ -139,7 +149,7 @@ class Optimizer(_CommonSettings):
             var_names = [var_names]
         known = self.settings.values["exclude_from_weight_decay"]
         self.settings.set("exclude_from_weight_decay", [*known, *(var_names or ())])
-        vars(self)["_excluded_variables"] = (*self._excluded_variables, *(var_list or ()))
+        self._waiting.excluded += var_list or ()
 
     def build(self, variables: Sequence[Variable]) -> None:
         if self.built:
@@ -154,26 +164,25 @@ class Optimizer(_CommonSettings):
         ]
         self.settings.reach("build")
         with backend.eagerly():
-            engine = Engine(self, variables, kinds)
+            engine = self._engine = Engine(self, variables, kinds)
             self.widen_learning_rate(engine.dtype)
-            vars(self)["_engine"] = engine
             self.settings.on_change = engine.refresh_numbers
             extras = [[e.get(name) for e in engine.extras] for name in (averages.AVERAGE, SUM)]
             self.adopt(variables, *extras)
-            waiting = vars(self).pop("_waiting_state", None)
-            if waiting and not saving.restore(self, engine, waiting):
-                self._set_progress(vars(self).pop("_progress_before"))
+            if self._waiting.loaded and not saving.restore(self, engine, self._waiting.loaded):
+                self._set_progress(self._waiting.progress_before_loading)
+        self._waiting = _BeforeBuild()
 
     def _name_excluded_variables(self, variables: list[Variable]) -> None:
         """Turn excluded variables into patterns, which can be saved."""
-        keys = {self.key(v) for v in vars(self).pop("_excluded_variables", ())}
+        keys = {self.key(v) for v in self._waiting.excluded}
         paths = [selection.path_of(v) for v in variables]
         found = [i for i, v in enumerate(variables) if self.key(v) in keys]
         self.exclude_from_weight_decay(var_names=[selection.pattern_for(i, paths) for i in found])
 
     def _begin_step(self) -> None:
         self.settings.reach("step")
-        vars(self)["has_stepped"] = True
+        self.has_stepped = True
 
     @backend.unrecorded
     def apply(self, grads: Sequence[Tensor], trainable_variables: Any = None) -> None:
@@ -208,7 +217,7 @@ class Optimizer(_CommonSettings):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "loss_scale_factor" and "settings" in vars(self):
             # A loss-scaling wrapper clears this on its inner optimizer, and leaves no other sign.
-            vars(self)["_is_loss_scaled"] = value is None
+            self._is_loss_scaled = value is None
         super().__setattr__(name, value)
 
     @backend.unrecorded
@@ -245,7 +254,9 @@ class Optimizer(_CommonSettings):
         self._engine.refresh_numbers()
 
     def save_own_variables(self, store: Any) -> None:
-        state = self._waiting_state or saving.export_state(self, self._engine)
+        state = self._waiting.loaded or saving.export_state(
+            self, self._engine if self.built else None
+        )
         for name, array in (state | saving.export_progress(self)).items():
             store[name] = array
 
@@ -257,7 +268,8 @@ class Optimizer(_CommonSettings):
         if arrays is None or (self.built and not saving.restore(self, self._engine, arrays)):
             return
         if not self.built:
-            vars(self).update(_waiting_state=arrays, _progress_before=saving.export_progress(self))
+            self._waiting.loaded = arrays
+            self._waiting.progress_before_loading = saving.export_progress(self)
         self._set_progress(arrays)
 
     def _set_progress(self, arrays: saving.Arrays) -> None:
@@ -277,5 +289,5 @@ class MomentumMethod(Optimizer, keyword_only=True):
     cautious: bool = flag(False)
 
     @property
-    def elementwise(self) -> bool:  # type: ignore[override]
+    def elementwise(self) -> bool:
         return not self.cautious

@@ -17,7 +17,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from .backend import dtype_of
+from .backend import dtype_of, store_within_wrapper
 from .layout import MASTER
 from .selection import path_of
 
@@ -59,12 +59,20 @@ def export_progress(optimizer: "Optimizer") -> Arrays:
     arrays = {"calls": _array(optimizer.call_counter)}
     if isinstance(optimizer.rate_source, keras.Variable):
         # As typed, so that it loads exactly before `build` has chosen the rate's dtype.
-        arrays["learning_rate"] = np.float64(optimizer.get_config()["learning_rate"])  # type: ignore[assignment]
+        arrays["learning_rate"] = np.array(optimizer.rate_as_typed())
     return arrays
 
 
 def read_store(optimizer: "Optimizer", store: Any) -> Arrays | None:
     """The saved arrays, or None if another algorithm saved them."""
+    if (inner := store_within_wrapper(store)) is not None:
+        # Keras saves no sign that `compile` wrapped the optimizer, and may not wrap it on loading.
+        warnings.warn(
+            "This model was trained with loss scaling, which Keras hasn't restored. To train on "
+            "with it, call `keras.config.set_dtype_policy('mixed_float16')` before loading.",
+            stacklevel=2,
+        )
+        store = inner
     arrays = {key: np.array(store[key]) for key in store.keys()}  # noqa: SIM118 (not a dict)
     header = _header(arrays) if "header" in arrays else {}
     if header.get("format", FORMAT) > FORMAT:

@@ -1,4 +1,7 @@
 import os
+import shutil
+
+import pytest
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["MLFLOW_MODEL_CATALOG_URI"] = ""
@@ -10,3 +13,20 @@ os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session")
+def empty_database(tmp_path_factory):
+    from kopt.experiments.tracking import Store
+
+    return Store(f"sqlite:///{tmp_path_factory.mktemp('template')}/mlflow.db").file
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch, empty_database):
+    """A working folder with a new MLflow database, copied since making one takes seconds."""
+    project = tmp_path / "project"
+    project.mkdir()
+    shutil.copy(empty_database, project / "mlflow.db")
+    monkeypatch.chdir(project)
+    return project

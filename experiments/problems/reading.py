@@ -77,18 +77,25 @@ def _parquet(
 def _text(
     connection: duckdb.DuckDBPyConnection, path: Path, target: str | None
 ) -> tuple[pd.DataFrame, str]:
-    options = "header = false, all_varchar = true, null_padding = true, skip = 0, comment = '', quote = '\"', escape = '\"', strict_mode = false"
-    sniff = f"SELECT Delimiter, len(Columns) FROM sniff_csv(?, {options})"
-    separator, width = connection.execute(sniff, [_literal(path)]).fetchall()[0]
+    file, lenient = _literal(path), "all_varchar = true, null_padding = true, strict_mode = false"
+    sniff = f"SELECT Delimiter, len(Columns) FROM sniff_csv(?, {lenient})"
+    separator, width = connection.execute(sniff, [file]).fetchall()[0]
     _check_size(path, 0, width)
-    query = f"SELECT * FROM read_csv(?, {options}, delim = ?, parallel = false, hive_partitioning = false) LIMIT {MAX_ROWS + _HEADER_WITHIN}"
-    cells = connection.execute(query, [_literal(path), separator]).df().astype("string")
+    # The header is read as a row, and a spare column catches rows that are too long.
+    spare = {str(i): "VARCHAR" for i in range(width + 1)}
+    query = f"""
+        SELECT * FROM read_csv(
+            ?, {lenient}, delim = ?, columns = ?, auto_detect = false, header = false,
+            quote = '"', escape = '"', parallel = false, hive_partitioning = false
+        ) LIMIT {MAX_ROWS + _HEADER_WITHIN}
+    """
+    cells = connection.execute(query, [file, separator, spare]).df().astype("string")
     cells = cells.apply(lambda column: column.str.strip()).replace("", None).dropna(how="all")
     if cells.empty:
         raise KoptError(f"{path.name} is empty.")
     header = _header_row(cells.iloc[:_HEADER_WITHIN], target)
     names, cells = cells.iloc[header], cells.iloc[header + 1 :].reset_index(drop=True)
-    _check_size(path, *cells.shape)
+    _check_size(path, len(cells), width)
     cells.index += 1
     if repeated := names[names.duplicated() & names.notna()].tolist():
         raise KoptError(f"{path.name} has two columns called {repeated[0]!r}.")

@@ -39,7 +39,7 @@ def problem(
     y, classes = _targets(labels, task and task.lower(), rows[0])
 
     left_out = {name: reason for name in table if (reason := _unusable(table[name], rows[0]))}
-    used = [name for name in table if name not in left_out]
+    used = sorted((name for name in table if name not in left_out), key=str.casefold)
     if not used:
         raise KoptError(
             f"{path.name} has no column to predict {target!r} from. Left out: {left_out}"
@@ -56,7 +56,9 @@ def problem(
         [encode(table[name]) for name, encode in zip(used, encoders, strict=True)], dtype="float32"
     )
 
-    kinds = pd.Series(used).groupby([columns.kind(table[name]) for name in used], sort=False)
+    kinds: dict[str, list[str]] = {}
+    for name in used:
+        kinds.setdefault(columns.kind(table[name]), []).append(name)
     notes = [
         f"Task: predict {target!r}, "
         + (
@@ -65,7 +67,7 @@ def problem(
             else "regression on its standardized value."
         )
     ]
-    notes += [f"{kind.capitalize()} columns: {_some(list(names))}." for kind, names in kinds]
+    notes += [f"{kind.capitalize()} columns: {_some(names)}." for kind, names in kinds.items()]
     if left_out:
         notes.append(
             f"Columns left out: {_some([f'{name} ({why})' for name, why in left_out.items()])}."

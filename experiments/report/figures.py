@@ -47,11 +47,16 @@ def _log_ticks(axis: Any, low: float, high: float) -> None:
     powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
     for multiples in ((1,), (1, 3), (1, 2, 5), (1, 1.5, 2, 3, 5, 7)):
         ticks = [x for p in powers for m in multiples if low <= (x := m * 10.0**p) <= high]
-        if len(ticks) >= 3:
+        # Labels along the x axis need more room.
+        if len(ticks) >= (2 if axis.axis_name == "x" else 3):
             break
     else:
         ticks = [x for x in ticker.MaxNLocator(4).tick_values(low, high) if low <= x <= high]
-    axis.set_major_locator(ticker.FixedLocator(ticks[:: math.ceil(len(ticks) / 5) or 1]))
+    axis.set_major_locator(
+        ticker.FixedLocator(
+            ticks[:: math.ceil(len(ticks) / (4 if axis.axis_name == "x" else 5)) or 1]
+        )
+    )
     axis.set_major_formatter(ticker.FormatStrFormatter("%g"))
     axis.set_minor_locator(ticker.NullLocator())
 
@@ -191,7 +196,9 @@ def rates(comparison: Comparison) -> Figure | None:
     figure, panels = _panels(tuned, "learning rate")
     low, high = _loss_limits(comparison)
     lowest = min(min(x.rates[1]) for x in tuned)
-    low = min(low, lowest - 0.08 * abs(lowest))
+    low = min(
+        low, lowest * (lowest / high) ** 0.06 if lowest > 0 else lowest - 0.06 * (high - lowest)
+    )
     for axes, standing in zip(panels, tuned, strict=True):
         tried, losses = map(np.array, standing.rates)
         alone = len(standing.tuning[0].trial.settings) == 1

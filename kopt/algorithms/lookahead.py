@@ -56,7 +56,7 @@ class Lookahead(Optimizer):
         return f"Lookahead({self.optimizer.algorithm})"
 
     @property
-    def elementwise(self) -> bool:  # type: ignore[override]
+    def elementwise(self) -> bool:
         return self.optimizer.elementwise
 
     def plan(self, variables: Sequence[Variable]) -> Sequence[Hashable]:

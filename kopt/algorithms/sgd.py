@@ -21,7 +21,7 @@ class SGD(MomentumMethod):
     rate_range = (1e-3, 3.0)
 
     @property
-    def rests_without_gradient(self) -> bool:  # type: ignore[override]
+    def rests_without_gradient(self) -> bool:
         return not self.settings.is_on("momentum")
 
     def init(self, w: Tensor, h: Hyperparameters) -> State:

@@ -103,8 +103,8 @@ def fit(network: keras.Model, examples: np.ndarray = EXAMPLES, **options: Any) -
     return values(network.weights)
 
 
-def variables(dtype: str = "float32") -> list[Any]:
-    return [keras.Variable(x, dtype=dtype, name=name) for name, x in START.items()]
+def variables(dtype: str = "float32", count: int | None = None) -> list[Any]:
+    return [keras.Variable(START[name], dtype=dtype, name=name) for name in list(START)[:count]]
 
 
 def name_of(variable: Any) -> str:

@@ -9,19 +9,48 @@ import kopt
 from kopt.rules import State, zeros
 from kopt.testing import ContractError, check_optimizer
 
-ELSEWHERE = ["fresh_process", "replicas", "backends"]
+ELSEWHERE = {"fresh_process", "replicas", "backends"}
+
+# Compiling it all takes too long for each change, so `make contract` runs what is marked `slow`.
+# `make test` keeps all that depends on the rule for every optimizer, and checks what only the base
+# class decides on one optimizer for each kind of state. PyTorch compiles nothing, and runs it all.
+OF_THE_RULE = {
+    "descent",
+    "configuration",
+    "compilation",
+    "narrow_weights",
+    "changed_hyperparameters",
+}
+if BACKEND == "tensorflow":
+    OF_THE_RULE |= {"independence", "sparse_gradients", "float64_weights", "weight_decay"}
+    OF_THE_RULE |= {"outside_weights", "constraints"}
+KINDS = NAMES if BACKEND == "torch" else ["Adam", "Muon", "Prodigy", "ScheduleFreeAdamW"]
+OTHERS = [name for name in NAMES if name not in KINDS]
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_contract(name):
-    check_optimizer(make(name), skip=ELSEWHERE)
+def test_what_depends_on_the_rule(name):
+    check_optimizer(make(name), only=OF_THE_RULE)
 
 
-@pytest.mark.parametrize("name", ELSEWHERE)
-def test_contract_across_processes(name):
-    if name == "backends" and BACKEND != "tensorflow":
-        pytest.skip("the run on TensorFlow compares all backends")
-    check_optimizer(*map(make, NAMES), only=[name])
+@pytest.mark.parametrize("name", [*KINDS, *map(slow, OTHERS)])
+def test_what_the_base_class_decides(name):
+    check_optimizer(make(name), skip=OF_THE_RULE | ELSEWHERE)
+
+
+@pytest.mark.parametrize("names", [KINDS, *map(slow, filter(None, (OTHERS[::2], OTHERS[1::2])))])
+@pytest.mark.parametrize("name", ["fresh_process", "replicas"])
+def test_in_another_process(name, names):
+    check_optimizer(*map(make, names), only=[name])
+
+
+@tensorflow_only
+def test_all_backends_agree():
+    check_optimizer(*map(make, NAMES), only=["backends"])
 
 
 @pytest.mark.parametrize(

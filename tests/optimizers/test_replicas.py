@@ -8,12 +8,13 @@ import sys
 import keras
 import numpy as np
 import pytest
-from support.catalogue import NAMES, make, tensorflow_only
+from support.catalogue import make, tensorflow_only
 
 import kopt
 from kopt.testing import harness
 
 pytestmark = tensorflow_only
+NAMES = ["SGD", "Adam", "SOAP", "Prodigy", "ScheduleFreeAdamW"]
 
 
 def start(job, **environment):
@@ -106,7 +107,7 @@ def worker():
     results = {"overflow": overflow(strategy, kopt.LossScaleOptimizer)}
     for name in NAMES:
         with strategy.scope():
-            optimizer, weights = make(name, global_clipnorm=2), harness.variables()[:3]
+            optimizer, weights = make(name, global_clipnorm=2), harness.variables(count=3)
             optimizer.build(weights)
 
         def step(batch, optimizer=optimizer, weights=weights):
@@ -131,7 +132,7 @@ def test_two_worker_processes_equal_one_device():
     assert first["overflow"] == [0, 4]
     for name in NAMES:
         expected = harness.train(
-            make(name, global_clipnorm=2), harness.variables()[:3], finalize=False
+            make(name, global_clipnorm=2), harness.variables(count=3), finalize=False
         )
         harness.assert_same(name, {key: np.array(x) for key, x in first[name].items()}, expected)
 

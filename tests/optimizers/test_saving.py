@@ -29,10 +29,8 @@ def trained(optimizer, **options):
 
 
 def assert_identical(a, b):
-    assert all(
-        np.array_equal(x, y)
-        for x, y in zip(snapshot(a).values(), snapshot(b).values(), strict=True)
-    )
+    for (name, x), y in zip(snapshot(a).items(), snapshot(b).values(), strict=True):
+        assert np.array_equal(x, y), name
 
 
 def test_state_is_saved_by_name_whatever_its_layout(tmp_path):
@@ -81,15 +79,23 @@ def test_an_optimizer_pickled_alone_carries_on():
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "mixed_float16"])
 def test_narrow_models_resume_bit_for_bit(dtype, tmp_path):
-    network = model(kopt.Adam(use_ema=True), dtype)
-    fit(
-        network,
-        EXAMPLES / 4,
-        callbacks=[keras.callbacks.SwapEMAWeights()],
-        validation_data=(EXAMPLES, EXAMPLES[:, 0]),
-    )
+    network, hooks = model(kopt.Adam(use_ema=True), dtype), [keras.callbacks.SwapEMAWeights()]
+    fit(network, EXAMPLES / 4, callbacks=hooks, validation_data=(EXAMPLES, EXAMPLES[:, 0]))
     network.save(tmp_path / "a.keras")
-    assert_identical(keras.models.load_model(tmp_path / "a.keras"), network)
+    keras.config.set_dtype_policy(dtype)
+    try:
+        assert_identical(keras.models.load_model(tmp_path / "a.keras"), network)
+    finally:
+        keras.config.set_dtype_policy("float32")
+
+
+def test_state_is_found_where_keras_drops_the_loss_scaling(tmp_path):
+    network = trained(kopt.Adam(), dtype="mixed_float16")
+    network.save(tmp_path / "a.keras")
+    with pytest.warns(UserWarning, match="trained with loss scaling"):
+        loaded = keras.models.load_model(tmp_path / "a.keras")
+    network.optimizer = network.optimizer.inner_optimizer
+    assert_identical(loaded, network)
 
 
 @tensorflow_only

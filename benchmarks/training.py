@@ -1,0 +1,195 @@
+"""Whole training runs, beside plain Keras.
+
+    python benchmarks/training.py [fit] [trials] [models] [callback] [comparison] [--data-dir DIR]
+
+The Fashion-MNIST rows read IDX files from --data-dir, or download the data.
+"""
+
+import argparse
+import contextlib
+import functools
+import itertools
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from kopt.experiments import quiet
+
+quiet.configure()
+
+import keras  # noqa: E402
+import numpy as np  # noqa: E402
+from keras import layers  # noqa: E402
+from kopt.experiments import Problem, TrackingCallback, problems, protocol  # noqa: E402
+from kopt.experiments.contenders import line_up  # noqa: E402
+from kopt.experiments.problems import models as built_in  # noqa: E402
+from kopt.experiments.records import Ledger  # noqa: E402
+from kopt.experiments.tracking import Store  # noqa: E402
+from kopt.experiments.trainer import Trainer  # noqa: E402
+from kopt.experiments.trials import Entry, Run, Study, Trial  # noqa: E402
+from timing import clock, machine, race, report, summarize  # noqa: E402
+
+import kopt  # noqa: E402
+
+RNG = np.random.default_rng(0)
+
+
+def plain_fit(problem: Problem, model: Any = None) -> Any:
+    if model is None:
+        model = problem.build_model()
+        model.compile(keras.optimizers.Adam(), model.loss, metrics=["accuracy"])
+    options = {"epochs": problem.epochs, "batch_size": problem.batch_size, "verbose": 0}
+    model.fit(*problem.train.data, validation_data=problem.validation.data, **options)
+    return model
+
+
+def one_more_trial(problem: Problem) -> Callable[[], object]:
+    """A trial as `compare` runs it, at a new rate, with its logging."""
+    trainer, ledger, numbers = Trainer(problem), Ledger(Store(), "benchmark"), itertools.count()
+    (contender,) = line_up(problem, "adam", None, "constant", problem.epochs)
+    entry, study = (
+        Entry("", "adam", "adam", 0, ""),
+        Study("", "", problem.epochs, 1, 1, [""], None, ""),
+    )
+    ledger.recall("", study)
+
+    def run() -> None:
+        trial = Trial("tune", protocol.TUNING_SEED, {"learning_rate": 1e-3 + 1e-6 * next(numbers)})
+        result = trainer.run(contender, trial)
+        assert not result.error and not result.diverged
+        ledger.add(study, Run("", entry, trial, result, contender.code(trial.settings)))
+
+    return run
+
+
+def wide_mlp(optimizer: Any) -> Callable[..., object]:
+    model = built_in.mlp(784, (1900, 1850), 10)
+    model.compile(optimizer, model.loss)
+    x, y = RNG.standard_normal((32 * 60, 784), "float32"), RNG.integers(10, size=32 * 60)
+    return functools.partial(model.fit, x, y, batch_size=32, verbose=0)
+
+
+def fit(_: Any) -> None:
+    rivals = {"kopt": wide_mlp(kopt.Adam()), "Keras": wide_mlp(keras.optimizers.Adam())}
+    report("An epoch of `fit` with Adam: 5 million weights, 60 batches of 32", race(rivals, 5))
+
+
+def trials(data_dir: Path | None) -> None:
+    """Each as a user's own `Problem`: a builder and arrays."""
+    for name, examples, batch_size, epochs in [
+        ("digits", 2000, 32, 20),
+        ("fashion-mlp", 6400, 64, 3),
+        ("fashion-cnn", 6400, 64, 2),
+    ]:
+        source = problems.load(name, data_dir if name != "digits" else None)
+        splits = [
+            split.map(lambda x, n=n: x[:n])
+            for split, n in [(source.train, examples), (source.validation, 1000)]
+        ]
+        problem = Problem(
+            source.build_model, *splits, splits[1], epochs=epochs, batch_size=batch_size
+        )
+        rivals = {
+            "kopt": one_more_trial(problem),
+            "new model and fit": functools.partial(plain_fit, problem),
+        }
+        report(
+            f"One more trial: {name}, {problem.train.examples} examples, {epochs} epochs",
+            race(rivals, 3, 0.5),
+        )
+
+
+def models(_: Any) -> None:
+    """Against a `fit` that has compiled already, which is the harder rival."""
+    bodies: dict[str, Callable[[Any], Any]] = {
+        "dense": lambda x: layers.Dense(512, "relu")(
+            layers.Dense(512, "relu")(layers.Flatten()(x))
+        ),
+        "convolutional": lambda x: layers.Flatten()(
+            layers.Conv1D(32, 3)(layers.Conv1D(64, 3, activation="relu")(x))
+        ),
+        "recurrent": lambda x: layers.LSTM(64)(x),
+        "attention": lambda x: layers.GlobalAveragePooling1D()(
+            layers.MultiHeadAttention(4, 16)(x, x)
+        ),
+    }
+    data = RNG.standard_normal((3000, 32, 32), "float32"), RNG.integers(10, size=3000)
+    for name, body in bodies.items():
+
+        def build(body: Any = body) -> keras.Model:
+            inputs = keras.Input((32, 32))
+            return built_in.compiled(inputs, body(inputs), 10)
+
+        problem = Problem(build, data, epochs=2, batch_size=64)
+        rivals = {
+            "kopt": one_more_trial(problem),
+            "fit, compiled already": functools.partial(plain_fit, problem, plain_fit(problem)),
+        }
+        report(f"A logged trial of 2 epochs: {name}", race(rivals, 3))
+
+
+def callback(_: Any) -> None:
+    """Both kinds of epoch are timed from one beginning to the next, within one `fit` each."""
+    x, y = RNG.standard_normal((60_000, 784), "float32"), RNG.integers(10, size=60_000)
+    seconds: dict[str, list[float]] = {"kopt": [], "without the callback": []}
+    for _, name in itertools.product(range(3), seconds):
+        model, starts = built_in.mlp(784, (128,), 10), []
+        model.compile(keras.optimizers.Adam(), model.loss)
+        hooks = [
+            keras.callbacks.LambdaCallback(
+                lambda *_, starts=starts: starts.append(time.perf_counter())
+            )
+        ]
+        model.fit(
+            x, y, epochs=5, verbose=0, callbacks=hooks + [TrackingCallback()] * (name == "kopt")
+        )
+        seconds[name] += list(np.diff(starts[1:]))
+    report(
+        "An epoch with TrackingCallback: MLP 784-128-10, 60,000 examples",
+        {k: summarize(x) for k, x in seconds.items()},
+    )
+
+
+def in_new_process(*command: str) -> tuple[float, int]:
+    """Seconds and peak megabytes, in an empty folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        child = subprocess.Popen(
+            command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
+        _, status, usage = os.wait4(child.pid, 0)
+        assert status == 0
+        return time.perf_counter() - start, usage.ru_maxrss // 1024
+
+
+def comparison(_: Any) -> None:
+    digits, ours, fits = problems.load("digits"), [], []
+    for _ in range(3):
+        ours.append(
+            in_new_process(str(Path(sys.executable).with_name("kopt")), "compare", "-o", "classic")
+        )
+        fits.append(clock(lambda: [plain_fit(digits) for _ in range(12)]))
+    timings = {
+        "kopt": summarize([seconds for seconds, _ in ours]),
+        "12 fits, without start-up": summarize(fits),
+    }
+    report("`kopt compare -o classic` in an empty folder: 132 logged runs and the report", timings)
+    print(f"  peak memory {max(megabytes for _, megabytes in ours)} MB")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "sections", nargs="*", default=["comparison", "fit", "trials", "models", "callback"]
+    )
+    parser.add_argument("--data-dir", type=lambda text: Path(text).absolute())
+    arguments = parser.parse_args()
+    print(f"{machine()}; Keras {keras.__version__}")
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        for section in arguments.sections:
+            globals()[section](arguments.data_dir)

@@ -1,0 +1,235 @@
+"""`compare` with a real MLflow database: what it logs, and what it reuses."""
+
+import collections
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+from kopt.experiments import Comparison, KoptError, Problem, compare, fingerprints, records
+from kopt.experiments.contenders import line_up
+from kopt.experiments.tracking import Store
+from kopt.experiments.trainer import Trainer
+from support.lab import QUICK, X, Y, client, logged, losses, regressor, tiny
+
+import kopt
+
+
+def rebuilt():
+    store = Store()
+    experiment, study = records.latest(store)[0]
+    return Comparison(study, records.runs_of(store, experiment, study))
+
+
+def test_what_is_logged(folder):
+    result = compare(tiny(), ["adam(beta_2=0.99)", "keras.SGD"], **QUICK, schedule="cosine")
+    runs = logged()
+    assert collections.Counter(r.data.tags["phase"] for r in runs) == {
+        "tune": 4,
+        "final": 4,
+        "default": 4,
+    }
+    assert {r.info.status for r in runs} == {"FINISHED"} and len(
+        {r.data.params["study"] for r in runs}
+    ) == 1
+    for run in runs:
+        is_final = run.data.tags["phase"] == "final"
+        assert ("test_loss" in run.data.metrics) == is_final
+        assert (run.data.params["seed"] == "0") == (run.data.tags["phase"] == "tune")
+        assert not {"mlflow.user", "mlflow.source.name", "mlflow.parentRunId"} & set(run.data.tags)
+    (default,) = logged(
+        condition="tags.phase = 'default' and params.seed = '1' and params.beta_2 = '0.99'"
+    )
+    typed = {
+        "optimizer": "adam(beta_2=0.99)",
+        "learning_rate": "0.001",
+        "beta_1": "0.9",
+        "batch_size": "32",
+    }
+    assert default.data.params.items() >= typed.items()
+    assert default.data.tags["version.keras"] == keras.__version__
+    assert set(default.data.metrics) == {
+        "train_loss",
+        "val_loss",
+        "train_mae",
+        "val_mae",
+        "learning_rate",
+        "grad_norm",
+        "update_norm",
+        "examples",
+        "updates",
+        "train_seconds",
+        "compile_seconds",
+        "state_bytes",
+    }
+    starts = collections.defaultdict(set)
+    for run in runs:
+        history = client().get_metric_history(run.info.run_id, "val_loss")
+        assert [point.step for point in history] == [0, 1, 2]
+        starts[run.data.params["seed"]].add(history[0].value)
+    assert [len(x) for x in starts.values()] == [1] * 3 and len(set.union(*starts.values())) == 3
+
+    for row in result.rows:
+        own = [r.data for r in runs if r.data.params["contender"] == row["contender"]]
+        chosen = min(
+            (r for r in own if r.tags["phase"] == "tune"), key=lambda r: r.metrics["val_loss"]
+        )
+        assert row["hyperparameters"]["learning_rate"] == float(chosen.params["learning_rate"])
+        assert row["val_loss"] == pytest.approx(
+            np.mean([r.metrics["val_loss"] for r in own if r.tags["phase"] == "final"])
+        )
+    assert rebuilt().to_json() == result.to_json() | {"report": "None"}
+    assert [x.path for x in client().list_artifacts(result.best.finals[0].id)] == [
+        result.report.name
+    ]
+
+    model = regressor()
+    exec(result.paste_line, {"model": model, "kopt": kopt, "keras": keras})
+    assert (
+        model.optimizer.get_config()["learning_rate"]
+        == result.best_optimizer().get_config()["learning_rate"]
+    )
+    assert model.optimizer.get_config()["learning_rate"]["config"]["decay_steps"] == 6
+
+
+def test_only_what_is_missing_is_run(folder, monkeypatch):
+    trained, run = [], Trainer.run
+    monkeypatch.setattr(Trainer, "run", lambda *a: trained.append(a) or run(*a))
+
+    def added(optimizers, **options):
+        before = len(trained), len(logged())
+        result = compare(tiny(), optimizers, **QUICK | options)
+        assert losses(rebuilt().rows) == losses(result.rows)
+        return result, (len(trained) - before[0], len(logged()) - before[1])
+
+    first, counts = added("sgd")
+    assert counts == (6, 6)
+    again, counts = added("sgd")
+    assert counts == (0, 0) and again.to_json() == first.to_json()
+    assert added(["sgd", "adam"], seeds=3)[1] == (10, 10)
+    assert losses(added("sgd")[0].rows) == losses(first.rows)
+    larger, counts = added("sgd", trials=3)
+    assert counts[0] in (1, 3) and counts[1] == 7 and larger.study.key != first.study.key
+    fresh, counts = added("sgd", fresh=True)
+    assert counts == (6, 6) and losses(fresh.rows) == losses(first.rows)
+    assert added("sgd")[0].study.key == fresh.study.key != first.study.key
+
+    moved = folder.rename(folder.with_name("moved #1"))
+    monkeypatch.chdir(moved)
+    with pytest.warns(UserWarning, match="has been moved"):
+        result = compare(tiny(), "sgd", **QUICK)
+    assert (
+        losses(result.rows) == losses(first.rows) and result.report.exists() and not folder.exists()
+    )
+
+
+SLOPE = 1.0
+
+
+class Scales(layers.Layer):
+    def call(self, x):
+        return x * SLOPE
+
+
+def print_of(build=regressor, x=X):
+    return fingerprints.of_problem(Trainer(Problem(build, (x, Y))))
+
+
+def test_all_that_decides_a_result_changes_the_problems_fingerprint(monkeypatch):
+    def custom():
+        return regressor(Scales(), layers.Dropout(0.1))
+
+    edited = X.copy()
+    edited[7, 1] += 1e-3
+    builders = [
+        regressor,
+        lambda: regressor(loss="huber"),
+        lambda: regressor(layers.Dense(8)),
+        lambda: regressor(layers.Dense(8, trainable=False)),
+        lambda: regressor(layers.Dense(8, kernel_initializer="he_normal")),
+        lambda: regressor(layers.Dense(8, kernel_constraint="non_neg")),
+        lambda: regressor(Scales(), layers.Dropout(0.2)),
+        custom,
+    ]
+    prints = [*map(print_of, builders), print_of(x=edited)]
+    assert print_of(custom) == prints[-2]
+    monkeypatch.setitem(globals(), "SLOPE", 2.0)
+    assert len({*prints, print_of(custom)}) == len(prints) + 1
+
+
+def test_where_kopt_cannot_tell_it_reuses_nothing(folder):
+    def in_python(x):
+        return tf.ensure_shape(tf.py_function(tf.tanh, [x], "float32"), (None, 8))
+
+    problem = tiny(lambda: regressor(layers.Lambda(in_python, output_shape=(8,))))
+    for total in (6, 12):
+        with pytest.warns(UserWarning, match="no earlier trial is reused"):
+            compare(problem, "sgd", **QUICK)
+        assert len(logged()) == total
+
+
+class Damped(kopt.Optimizer):
+    def rule(self, g, w, state, h):
+        return h.learning_rate * SLOPE * g, state
+
+
+def test_an_optimizers_fingerprint_covers_what_its_code_reads(monkeypatch):
+    trainer = Trainer(tiny())
+    (contender,) = line_up(trainer.problem, Damped, None, "constant", 2)
+    before = fingerprints.of_contender(contender, trainer)
+    assert fingerprints.of_contender(contender, trainer) == before
+    monkeypatch.setitem(globals(), "SLOPE", 2.0)
+    assert fingerprints.of_contender(contender, trainer) != before
+
+
+class Faulty(kopt.Optimizer):
+    def rule(self, g, w, state, h):
+        raise RuntimeError("out of ideas")
+
+
+def test_an_exception_and_a_divergence_are_recorded_while_the_others_finish(folder):
+    result = compare(tiny(), [Faulty, "sgd(learning_rate=1e20)", "adagrad"], **QUICK)
+    assert list(result.errors) == ["Faulty"] and "out of ideas" in result.errors["Faulty"]
+    assert list(result.leaderboard.verdict) == ["best", "diverged"]
+    assert rebuilt().errors == result.errors and "out of ideas" in result.report.read_text()
+    assert len(logged(condition="attributes.status = 'FAILED'")) == 1
+    assert [
+        np.isnan(r.data.metrics["val_loss"]) for r in logged(condition="tags.diverged = 'true'")
+    ] == [True] * 4
+
+
+def test_a_deleted_experiment_and_a_name_with_quotes(folder):
+    name = 'it\'s "50%" <b>'
+    compare(tiny(name=name), "sgd", **QUICK)
+    client().delete_experiment(client().get_experiment_by_name(f"kopt/{name}").experiment_id)
+    compare(tiny(name=name), "sgd", **QUICK)
+    assert len(logged(name)) == 6 and rebuilt().study.problem == name
+
+
+def test_an_old_file_store_is_explained(tmp_path):
+    (tmp_path / "0").mkdir()
+    (tmp_path / "0" / "meta.yaml").write_text("name: Default\n")
+    with pytest.raises(KoptError, match=r"migrate-filestore.*--tracking-uri"):
+        Store(tmp_path.as_uri()).experiment("tiny")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"trials": 0}, "trials must be"),
+        ({"seeds": 2.5}, "seeds must be"),
+        ({"batch_size": "half"}, "batch size"),
+        ({"schedule": "cosin"}, "Did you mean cosine"),
+        ({"space": {"lerning_rate": (1, 2)}}, "Did you mean learning_rate"),
+        ({"space": {"beta_1": (0.5, 2)}}, "beta_1"),
+        ({"jobs": 2, "scheduler": "tcp://127.0.0.1:1"}, "not both"),
+    ],
+)
+def test_wrong_settings_are_refused_before_anything_is_written(
+    tmp_path, monkeypatch, options, message
+):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(KoptError, match=message):
+        compare(tiny(), "adam", **options)
+    assert not list(tmp_path.iterdir())
