@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -144,7 +145,9 @@ class Store:
 
     @_guarded
     def end(self, run: str, status: str = "FINISHED") -> None:
-        self.client.set_terminated(run, status)
+        # MLflow prints a link to the run, with the URI's password in it.
+        with contextlib.redirect_stdout(io.StringIO()):
+            self.client.set_terminated(run, status)
 
     @_guarded
     def params(self, run: str) -> dict[str, str]:

@@ -135,12 +135,10 @@ class Rows:
 
     @classmethod
     def of(cls, gradient: Tensor) -> "Rows":
-        order = tf.argsort(gradient.indices)
-        indices = tf.gather(gradient.indices, order)
-        is_new = tf.not_equal(indices, tf.concat([indices[:1], indices[:-1]], 0))
-        slots = tf.cumsum(tf.cast(is_new, "int32"))
-        values = tf.cast(tf.gather(gradient.values, order), working_dtype(gradient))
-        return cls(indices, slots, tf.math.unsorted_segment_sum(values, slots, tf.size(slots)))
+        slots = tf.unique(gradient.indices).idx
+        values = tf.cast(gradient.values, working_dtype(gradient))
+        sums = tf.math.unsorted_segment_sum(values, slots, tf.size(gradient.indices))
+        return cls(gradient.indices, slots, sums)
 
     def gradient(self) -> Tensor:
         return tf.gather(self.sums, self.slots)
