@@ -1,5 +1,6 @@
 """A contender: one optimizer with one batch size and one schedule."""
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -25,7 +26,11 @@ class Contender:
 
     def hyperparameters(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """All of them, with the peak rate for `learning_rate`."""
-        return recipes.settings_of(self.recipe.make(settings))
+        return self._defaults | dict(settings)
+
+    @functools.cached_property
+    def _defaults(self) -> dict[str, Any]:
+        return recipes.settings_of(self.recipe.make({}))
 
     def scheduled(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """The settings, with the schedule for `learning_rate`."""

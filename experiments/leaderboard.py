@@ -219,7 +219,7 @@ class Comparison:
         ]
         if any(x.verdict == "tied" and x.gap and x.gap.estimate > 0.1 for x in self.standings):
             notes.append(
-                "Tied means not shown to be worse. More seeds, or fewer contenders, narrow the intervals."
+                "Tied means not shown to be worse. More seeds, fewer contenders or a decaying schedule narrow the intervals."
             )
         if self.side_by_side:
             notes.append("Seconds were measured with trials running side by side.")

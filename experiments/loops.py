@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from .errors import KoptError
+from .trials import metric_name
 
 Logs = dict[str, Any]
 
@@ -76,7 +77,24 @@ def adding(step: Callable[[Any], Any]) -> Callable[[Any, Any], Any]:
     return lambda tally, batch: _add(tally, step(batch))
 
 
-def finish(model: keras.Model, tally: Any) -> Logs:
+def packed(
+    function: Callable[..., Logs], *example: Any, xla: bool = False
+) -> Callable[..., dict[str, float]]:
+    """Compile a function that returns named numbers. They cross into Python as one tensor."""
+    names: list[str] = []
+
+    def run(*arguments: Any) -> Any:
+        logs = function(*arguments)
+        names[:] = map(metric_name, logs)
+        return tf.stack([tf.cast(x, "float64") for x in logs.values()])
+
+    compiled = tf.function(run, jit_compile=xla or None, autograph=False).get_concrete_function(
+        *example
+    )
+    return lambda *arguments: dict(zip(names, compiled(*arguments).numpy().tolist(), strict=True))
+
+
+def finish(model: keras.Model, prefix: str, tally: Any) -> Logs:
     """The pass's loss and scalar metrics. The metrics are left reset for the next pass."""
     results = {
         k: tf.cast(x, "float32") for k, x in model.get_metrics_result().items() if x.shape == ()
@@ -84,4 +102,5 @@ def finish(model: keras.Model, tally: Any) -> Logs:
     model.reset_metrics()
     # Keras's own steps report the running mean. A custom one may report each batch's loss.
     is_running_mean = tf.equal(results.get("loss", float("nan")), tally[2])
-    return results | {"loss": tf.where(is_running_mean, tally[2], tally[0] / tally[1])}
+    results["loss"] = tf.where(is_running_mean, tally[2], tally[0] / tally[1])
+    return {f"{prefix}_{name}": x for name, x in results.items()}

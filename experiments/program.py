@@ -17,7 +17,6 @@ from kopt.optimizer import Optimizer
 from . import graphs, loops, probes, schedules
 from .contenders import Contender
 from .errors import KoptError, describe
-from .trials import metric_name
 
 if TYPE_CHECKING:
     from .trainer import Trainer
@@ -42,7 +41,7 @@ class Program:
     With `own_schedule`, the optimizer holds the schedule instead, as one that is saved must.
     """
 
-    _epoch: Callable[[Any], dict[str, Any]]
+    _epoch: Callable[[Any], dict[str, float]]
 
     def __init__(
         self,
@@ -116,41 +115,37 @@ class Program:
         self.compiled_as = how
         weights = [v.value for v in self.model.trainable_variables]
 
-        def report(tally: Any, before: list[Any]) -> dict[str, Any]:
-            logs = {f"train_{k}": x for k, x in loops.finish(self.model, tally).items()}
-            logs["update_norm"] = probes.length(
-                [w - x for w, x in zip(weights, before, strict=True)]
-            )
-            return logs | {
+        def report(tally: Any, before: list[Any]) -> loops.Logs:
+            return loops.finish(self.model, "train", tally) | {
+                "update_norm": probes.length([w - x for w, x in zip(weights, before, strict=True)]),
                 "learning_rate": self.inner.learning_rate,
                 "updates": self.inner.iterations,
             }
 
-        if self.split.is_stream:
-            add, finish = (
-                tf.function(loops.adding(step), reduce_retracing=True),
-                tf.function(report),
-            )
+        def copy_weights() -> list[Any]:
+            return [tf.identity(w) for w in weights]
 
-            def streamed(batches: Any) -> dict[str, Any]:
-                before = [tf.identity(w) for w in weights]
+        if self.split.is_stream:
+            add = tf.function(loops.adding(step), reduce_retracing=True)
+            finish = loops.packed(report, tf.zeros(3), copy_weights())
+
+            def streamed(batches: Any) -> dict[str, float]:
+                before = copy_weights()
                 return finish(loops.over_stream(add, batches), before)
 
             self._epoch = streamed
             streamed([self.split.first_batch()])
             return
         size = self.split.batch_length(self.contender.batch_size)
+        rows, whole = tf.range(self.split.examples), tf.constant(self.split.examples // size)
 
-        @tf.function(jit_compile=how == "xla" or None, autograph=False)
-        def epoch(data: Any, order: Any, whole: Any) -> dict[str, Any]:
-            before = [tf.identity(w) for w in weights]
-            return report(loops.over_arrays(step, data, order, size, whole), before)
+        def epoch(order: Any, count: Any) -> loops.Logs:
+            before = copy_weights()
+            return report(loops.over_arrays(step, self._data, order, size, count), before)
 
-        rows = tf.range(self.split.examples)
-        compiled = epoch.get_concrete_function(self._data, rows, tf.constant(0))
-        compiled(self._data, rows, tf.constant(int(how == "graph")))
-        whole = tf.constant(self.split.examples // size)
-        self._epoch = lambda order: compiled(self._data, order, whole)
+        compiled = loops.packed(epoch, rows, whole, xla=how == "xla")
+        compiled(rows, tf.constant(int(how == "graph")))
+        self._epoch = lambda order: compiled(order, whole)
 
     def adopt(self, contender: Contender, settings: Mapping[str, Any]) -> bool:
         """Start afresh at these settings, unless they need another program."""
@@ -180,8 +175,7 @@ class Program:
         """For each epoch, a function that trains it. The seed alone decides the order of batches."""
 
         def train(batches: Any) -> dict[str, float]:
-            logs = {metric_name(name): float(x) for name, x in self._epoch(batches).items()}
-            return logs | {"grad_norm": self._probe.read()}
+            return self._epoch(batches) | {"grad_norm": self._probe.read()}
 
         if self.split.is_stream:
             keras.utils.set_random_seed(seed)

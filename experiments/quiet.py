@@ -1,6 +1,7 @@
 """Keeping the start-up noise of TensorFlow and MLflow out of the terminal."""
 
 import contextlib
+import gc
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -41,6 +42,8 @@ def start_tensorflow() -> None:
         tf.get_logger().setLevel("ERROR")
         # The first XLA compilation in a process announces itself.
         tf.function(lambda: tf.constant(1.0) + 1, jit_compile=True, autograph=False)()
+    # Otherwise each full garbage collection walks the million objects that the import made.
+    gc.freeze()
 
 
 def worker_start() -> Callable[[int], None]:

@@ -118,35 +118,27 @@ class Trainer:
             self._first[seed] = [tf.identity(v.value) for v in fresh]
         return self._first[seed]
 
-    def _evaluator(self, split: Any) -> Callable[[], Any]:
-        step, model = loops.tallied(self.model.test_step), self.model
+    def _evaluator(self, split: Any) -> Callable[[], dict[str, float]]:
+        step, finish = (
+            loops.tallied(self.model.test_step),
+            functools.partial(loops.finish, self.model, ""),
+        )
         if split.is_stream:
-            compiled = tf.function(loops.adding(step), reduce_retracing=True)
-            finish = tf.function(functools.partial(loops.finish, model))
-            return lambda: finish(loops.over_stream(compiled, split.epoch(split.open())))
-        size = 512 if split.numbers_per_example < 2048 else 64
-        traced = (
-            self.traced_steps[1]
-            if loops.signature(split.first_batch()) == loops.signature(self._sample)
-            else tf.function(step)
-        )
-
-        @tf.function(autograph=False)
-        def evaluate(data: Any) -> Any:
-            rows = tf.range(split.examples)
-            return loops.finish(
-                model, loops.over_arrays(traced, data, rows, size, split.examples // size)
+            add, report = (
+                tf.function(loops.adding(step), reduce_retracing=True),
+                loops.packed(finish, tf.zeros(3)),
             )
-
-        return functools.partial(
-            evaluate.get_concrete_function(self.tensors(split)), self.tensors(split)
-        )
+            return lambda: report(loops.over_stream(add, split.epoch(split.open())))
+        data, size = self.tensors(split), 512 if split.numbers_per_example < 2048 else 64
+        is_traced = loops.signature(split.first_batch()) == loops.signature(self._sample)
+        step = self.traced_steps[1] if is_traced else tf.function(step)
+        if split.examples <= size:
+            return loops.packed(lambda: finish(step(data)))
+        rows, whole = tf.range(split.examples), split.examples // size
+        return loops.packed(lambda: finish(loops.over_arrays(step, data, rows, size, whole)))
 
     def evaluate(self, split: Any, prefix: str) -> dict[str, float]:
-        return {
-            metric_name(f"{prefix}_{name}"): float(x)
-            for name, x in self._evaluators(split)().items()
-        }
+        return {prefix + name: x for name, x in self._evaluators(split)().items()}
 
     @functools.cached_property
     def _forward(self) -> Any:

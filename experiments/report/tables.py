@@ -16,7 +16,7 @@ MISSING = "–"
 def number(x: float, digits: int = 4) -> str:
     if not math.isfinite(x):
         return MISSING
-    return f"{x:,.0f}" if 10**digits <= abs(x) < 1e9 else f"{x:.{digits}g}"
+    return f"{x:,.0f}" if min(1000, 10**digits) <= abs(x) < 1e9 else f"{x:.{digits}g}"
 
 
 def percent(x: float) -> str:
