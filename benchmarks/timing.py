@@ -2,6 +2,8 @@
 
 import os
 import platform
+import subprocess
+import tempfile
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -67,3 +69,15 @@ def machine() -> str:
         (x.split(": ")[1] for x in lines if x.startswith("model name")), platform.processor()
     )
     return f"{name}, {os.cpu_count()} cores"
+
+
+def in_new_process(*command: str) -> tuple[float, int]:
+    """Seconds and peak megabytes, in an empty folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        child = subprocess.Popen(
+            command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
+        _, status, usage = os.wait4(child.pid, 0)
+        assert status == 0
+        return time.perf_counter() - start, usage.ru_maxrss // 1024

@@ -9,8 +9,6 @@ import argparse
 import contextlib
 import functools
 import itertools
-import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -24,6 +22,7 @@ quiet.configure()
 
 import keras  # noqa: E402
 import numpy as np  # noqa: E402
+import tensorflow as tf  # noqa: E402
 from keras import layers  # noqa: E402
 from kopt.experiments import Problem, TrackingCallback, problems, protocol  # noqa: E402
 from kopt.experiments.contenders import line_up  # noqa: E402
@@ -32,20 +31,29 @@ from kopt.experiments.records import Ledger  # noqa: E402
 from kopt.experiments.tracking import Store  # noqa: E402
 from kopt.experiments.trainer import Trainer  # noqa: E402
 from kopt.experiments.trials import Entry, Run, Study, Trial  # noqa: E402
-from timing import clock, machine, race, report, summarize  # noqa: E402
+from timing import clock, in_new_process, machine, race, report, summarize  # noqa: E402
 
 import kopt  # noqa: E402
 
 RNG = np.random.default_rng(0)
 
 
-def plain_fit(problem: Problem, model: Any = None) -> Any:
-    if model is None:
-        model = problem.build_model()
-        model.compile(keras.optimizers.Adam(), model.loss, metrics=["accuracy"])
-    options = {"epochs": problem.epochs, "batch_size": problem.batch_size, "verbose": 0}
-    model.fit(*problem.train.data, validation_data=problem.validation.data, **options)
+def steady(data: Any, batch_size: int) -> Any:
+    """Batches without tf.data's autotuner, whose shutdown makes an epoch wait up to twice as long."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return tf.data.Dataset.from_tensor_slices(data).batch(batch_size).cache().with_options(options)
+
+
+def new_model(problem: Problem) -> keras.Model:
+    model = problem.build_model()
+    model.compile(keras.optimizers.Adam(), model.loss, metrics=["accuracy"])
     return model
+
+
+def plain_fit(problem: Problem) -> None:
+    options = {"epochs": problem.epochs, "batch_size": problem.batch_size, "verbose": 0}
+    new_model(problem).fit(*problem.train.data, validation_data=problem.validation.data, **options)
 
 
 def one_more_trial(problem: Problem) -> Callable[[], object]:
@@ -71,7 +79,7 @@ def wide_mlp(optimizer: Any) -> Callable[..., object]:
     model = built_in.mlp(784, (1900, 1850), 10)
     model.compile(optimizer, model.loss)
     x, y = RNG.standard_normal((32 * 60, 784), "float32"), RNG.integers(10, size=32 * 60)
-    return functools.partial(model.fit, x, y, batch_size=32, verbose=0)
+    return functools.partial(model.fit, steady((x, y), 32), shuffle=False, verbose=0)
 
 
 def fit(_: Any) -> None:
@@ -126,16 +134,25 @@ def models(_: Any) -> None:
             return built_in.compiled(inputs, body(inputs), 10)
 
         problem = Problem(build, data, epochs=2, batch_size=64)
-        rivals = {
-            "kopt": one_more_trial(problem),
-            "fit, compiled already": functools.partial(plain_fit, problem, plain_fit(problem)),
-        }
+        train, validation = (
+            steady(split.data, 64) for split in (problem.train, problem.validation)
+        )
+        again = functools.partial(
+            new_model(problem).fit,
+            train,
+            validation_data=validation,
+            epochs=2,
+            shuffle=False,
+            verbose=0,
+        )
+        rivals = {"kopt": one_more_trial(problem), "fit, compiled already": again}
         report(f"A logged trial of 2 epochs: {name}", race(rivals, 3))
 
 
 def callback(_: Any) -> None:
     """Both kinds of epoch are timed from one beginning to the next, within one `fit` each."""
     x, y = RNG.standard_normal((60_000, 784), "float32"), RNG.integers(10, size=60_000)
+    batches = steady((x, y), 32)
     seconds: dict[str, list[float]] = {"kopt": [], "without the callback": []}
     for _, name in itertools.product(range(3), seconds):
         model, starts = built_in.mlp(784, (128,), 10), []
@@ -146,25 +163,17 @@ def callback(_: Any) -> None:
             )
         ]
         model.fit(
-            x, y, epochs=5, verbose=0, callbacks=hooks + [TrackingCallback()] * (name == "kopt")
+            batches,
+            shuffle=False,
+            epochs=5,
+            verbose=0,
+            callbacks=hooks + [TrackingCallback()] * (name == "kopt"),
         )
         seconds[name] += list(np.diff(starts[1:]))
     report(
         "An epoch with TrackingCallback: MLP 784-128-10, 60,000 examples",
         {k: summarize(x) for k, x in seconds.items()},
     )
-
-
-def in_new_process(*command: str) -> tuple[float, int]:
-    """Seconds and peak megabytes, in an empty folder."""
-    with tempfile.TemporaryDirectory() as folder:
-        start = time.perf_counter()
-        child = subprocess.Popen(
-            command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-        )
-        _, status, usage = os.wait4(child.pid, 0)
-        assert status == 0
-        return time.perf_counter() - start, usage.ru_maxrss // 1024
 
 
 def comparison(_: Any) -> None:

@@ -337,6 +337,9 @@ def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
         app(prog_name="kopt")
-    except (KoptError, OSError, MemoryError) as error:
-        print(f"Error: {describe(error)}", file=sys.stderr)
+    except Exception as error:
+        if os.environ.get("KOPT_TRACEBACK"):
+            raise
+        hint = "" if isinstance(error, KoptError) else "\nKOPT_TRACEBACK=1 shows where."
+        print(f"Error: {describe(error)}{hint}", file=sys.stderr)
         sys.exit(2 if type(error) is KoptError else 1)

@@ -76,6 +76,7 @@ class Program:
         self._state = [v.value for v in self.optimizer.variables]
         self._first_state = [tf.identity(v) for v in self._state]
         self._data = None if self.split.is_stream else trainer.tensors(self.split)
+        self._sample = trainer.sample
         self._reset = tf.function(functools.partial(_assign, self._state), autograph=False)
         self._compile()
         self.adopt(contender, settings)
@@ -95,9 +96,8 @@ class Program:
 
     def _compile(self) -> None:
         # Traced once for any batch length, and called for whole batches and the short one.
-        sample = self.split.first_batch()
         step = tf.function(self._step, reduce_retracing=True)
-        traced = step.get_concrete_function(loops.signature(sample))
+        traced = step.get_concrete_function(loops.signature(self._sample))
         # A stream's batches may differ in shape, and XLA would compile for each.
         if not self.split.is_stream and suits_xla(self.model, graphs.operations(traced)):
             try:
@@ -134,7 +134,7 @@ class Program:
                 return finish(loops.over_stream(add, batches), before)
 
             self._epoch = streamed
-            streamed([self.split.first_batch()])
+            streamed([self._sample])
             return
         size = self.split.batch_length(self.contender.batch_size)
         rows, whole = tf.range(self.split.examples), tf.constant(self.split.examples // size)

@@ -70,13 +70,8 @@ class Recipe:
 
     @property
     def _home(self) -> str:
-        return (
-            "kopt"
-            if self.kind in BUILT_IN.values()
-            else "keras"
-            if self.kind in _KERAS.values()
-            else ""
-        )
+        package = self.kind.__module__.partition(".")[0]
+        return package if package in ("kopt", "keras") else ""
 
     @property
     def is_users(self) -> bool:

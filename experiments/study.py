@@ -142,6 +142,9 @@ def _contenders(
     problem: Problem, optimizers: Any, batch_size: Any, schedule: Any, epochs: int | None
 ) -> list[Contender]:
     epochs = whole_number("epochs", problem.epochs if epochs is None else epochs, 1, 100_000)
+    for split in (problem.train, problem.validation, problem.test):
+        if split and split.is_stream:
+            split.forget()
     return line_up(problem, optimizers, batch_size, schedule, epochs)
 
 

@@ -43,7 +43,7 @@ class Trainer:
         if backend.NAME != "tensorflow":
             raise KoptError(f"Comparisons run on TensorFlow, but KERAS_BACKEND is {backend.NAME}.")
         self.problem = problem
-        self._sample = problem.train.first_batch()
+        self.sample = problem.train.first_batch()
         self._first: dict[int, list[Any]] = {}
         self._program: Program | None = None
         with untouched_random_state():
@@ -66,7 +66,7 @@ class Trainer:
             if not isinstance(model, keras.Model) or not model.compiled:
                 raise KoptError("`build_model` must return a Keras model that has been compiled.")
             if not all(layer.built for layer in backend.all_layers(model)):
-                x = keras.utils.unpack_x_y_sample_weight(self._sample)[0]
+                x = keras.utils.unpack_x_y_sample_weight(self.sample)[0]
                 model(keras.tree.map_structure(tf.convert_to_tensor, x))
         except KoptError:
             raise
@@ -80,7 +80,7 @@ class Trainer:
         train = tf.function(lambda x: (loops.tallied(self.model.train_step)(x), watcher.seen))
         test = tf.function(loops.tallied(self.model.test_step))
         try:
-            traced = [f.get_concrete_function(loops.signature(self._sample)) for f in (train, test)]
+            traced = [f.get_concrete_function(loops.signature(self.sample)) for f in (train, test)]
         except Exception as error:
             raise KoptError(
                 f"The model can't be trained on this data. {describe(error)}"
@@ -130,7 +130,7 @@ class Trainer:
             )
             return lambda: report(loops.over_stream(add, split.epoch(split.open())))
         data, size = self.tensors(split), 512 if split.numbers_per_example < 2048 else 64
-        is_traced = loops.signature(split.first_batch()) == loops.signature(self._sample)
+        is_traced = loops.signature(split.first_batch()) == loops.signature(self.sample)
         step = self.traced_steps[1] if is_traced else tf.function(step)
         if split.examples <= size:
             return loops.packed(lambda: finish(step(data)))

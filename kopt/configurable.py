@@ -64,15 +64,16 @@ class Configurable(KerasOptimizer):
             self.__dict__.pop(key, None)
         settings.typed_rate = rate
         self.settings, self.rate_was_given = settings, rate_was_given
-        self.has_stepped = self.is_copy = False
+        self.has_stepped = self.is_copy = self.is_wrapped = False
         if not callable(rate) and self.rate_source.dtype == "float64":
             self.learning_rate = rate
 
     def wrap(self, inner: "Configurable", fields: dict[str, Field], given: dict[str, Any]) -> None:
         """Become `inner`'s wrapper: share its rate and settings, and add some fields to them."""
-        if inner.built or fields.keys() & inner.settings.fields.keys():
+        if inner.built or inner.is_wrapped or fields.keys() & inner.settings.fields.keys():
             raise ValueError(f"{type(self).__name__} needs a new optimizer that nothing wraps yet.")
         inner.settings.fields |= fields
+        inner.is_wrapped = True
         self.optimizer, self.settings = inner, inner.settings
         self.replace_rate_source(inner.rate_source)
         for name, value in given.items():
@@ -105,6 +106,8 @@ class Configurable(KerasOptimizer):
     @learning_rate.setter
     def learning_rate(self, rate: LearningRate) -> None:
         if callable(rate):
+            if self.is_wrapped:
+                raise ValueError("Set a schedule on the wrapper, not on the optimizer inside it.")
             if self.has_stepped:
                 raise ValueError(
                     "`learning_rate` can't become a schedule after the first step, which has been "

@@ -74,7 +74,7 @@ class Optimizer(_CommonSettings):
         super().__init_subclass__(**kwargs)
         if "update_step" in vars(cls):
             raise TypeError(f"{cls.__name__} overrides `update_step`; override `rule` instead.")
-        package = "kopt" if cls.__module__.startswith("kopt.algorithms") else "Custom"
+        package = "kopt" if cls.__module__.startswith("kopt.") else "Custom"
         keras.saving.register_keras_serializable(package)(cls)
 
     # What an algorithm defines.

@@ -88,10 +88,15 @@ def flag(default: bool) -> Any:
     return Field(default, "True or False", parse)
 
 
-def size(default: int | None, minimum: int = 1) -> Any:
-    """Declare an integer that shapes the state or the program. It is fixed once built."""
-    field = number(default, f"[{minimum}, inf)", whole=True)
+def constant(default: float | None, within: str, whole: bool = False) -> Any:
+    """Declare a number that shapes the state or the program. Like a `flag`, it is fixed once built."""
+    field = number(default, within, whole=whole)
     return Field(default, field.expected, field.parse)
+
+
+def size(default: int | None, minimum: int = 1) -> Any:
+    """Declare a `constant` that counts something."""
+    return constant(default, f"[{minimum}, inf)", whole=True)
 
 
 def patterns() -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from ..errors import KoptError
+from ..seeding import untouched_random_state
 
 
 def hash_arrays(arrays: Iterable[Any], hasher: Any = None) -> str:
@@ -91,7 +92,7 @@ class Arrays:
     def numbers_per_example(self) -> int:
         return sum(x[0].size if x.ndim > 1 else 1 for x in self._leaves())
 
-    @functools.cached_property
+    @property
     def fingerprint(self) -> str:
         return repr(self.map(lambda x: hash_arrays([x])))
 
@@ -132,14 +133,22 @@ class Stream:
             yield Arrays(dataset[index], "streamed").data
         dataset.on_epoch_end()
 
+    @untouched_random_state()
     def first_batch(self) -> Any:
+        keras.utils.set_random_seed(0)
         for batch in self.epoch(self.open()):
             return batch
         raise KoptError(f"The {self.split} stream is empty.")
 
+    def forget(self) -> None:
+        """What the stream reads may have changed since it was counted."""
+        self.__dict__.pop("_census", None)
+
     @functools.cached_property
+    @untouched_random_state()
     def _census(self) -> tuple[int, int, str]:
         """Batches, examples and a hash of the contents, from one pass."""
+        keras.utils.set_random_seed(0)
         batches, examples, hasher = 0, 0, hashlib.sha256()
         for batch in self.epoch(self.open()):
             parts = [x for x in keras.tree.flatten(batch) if x is not None]

@@ -4,7 +4,7 @@ from ..backend import Tensor
 from ..configurable import LearningRate
 from ..optimizer import Optimizer
 from ..rules import Hyperparameters, State, Update, ratio, zeros
-from ..settings import number
+from ..settings import constant, number
 
 
 class Ftrl(Optimizer):
@@ -18,7 +18,7 @@ class Ftrl(Optimizer):
     """
 
     learning_rate: LearningRate = number(0.001)
-    learning_rate_power: float = number(-0.5, "(-inf, 0]")
+    learning_rate_power: float = constant(-0.5, "(-inf, 0]")
     initial_accumulator_value: float = number(0.1)
     l1_regularization_strength: float = number(0.0)
     l2_regularization_strength: float = number(0.0)
@@ -32,12 +32,14 @@ class Ftrl(Optimizer):
     def init(self, w: Tensor, h: Hyperparameters) -> State:
         return State(zeros(w, "n", "z"), last=w)
 
+    def _root(self, n: Tensor, h: Hyperparameters) -> Tensor:
+        n, exponent = n + h.initial_accumulator_value, -self.learning_rate_power
+        return ops.sqrt(n) if exponent == 0.5 else ops.power(n, exponent)
+
     def rule(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
         rate, l1 = h.learning_rate, h.l1_regularization_strength
         n = state.n + g * g
-        before, after = (
-            ops.power(x + h.initial_accumulator_value, -h.learning_rate_power) for x in (state.n, n)
-        )
+        before, after = self._root(state.n, h), self._root(n, h)
 
         def stiffness(root: Tensor) -> Tensor:
             return (root + h.beta) / rate + 2 * h.l2_regularization_strength

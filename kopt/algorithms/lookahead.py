@@ -48,6 +48,7 @@ class Lookahead(Optimizer):
         self.wrap(
             inner, _OWN, {"sync_period": sync_period, "slow_step_size": slow_step_size} | kwargs
         )
+        self._waiting.excluded = inner._waiting.excluded
         if inner.keeps_average or inner.is_lazy:
             raise ValueError("Lookahead can't wrap a lazy or a Schedule-Free optimizer.")
 

@@ -169,6 +169,20 @@ def test_where_kopt_cannot_tell_it_reuses_nothing(folder):
         assert len(logged()) == total
 
 
+def test_a_shuffled_stream_resumes_until_its_contents_change(folder):
+    x = X.copy()
+
+    def stream():
+        return tf.data.Dataset.from_tensor_slices((x, Y)).shuffle(100).batch(50)
+
+    problem, totals = Problem(regressor, stream, stream, name="tiny"), []
+    for change in (0, 0, 1):
+        x[0, 0] += change
+        result = compare(problem, "sgd", **QUICK)
+        totals.append(len(logged()))
+    assert totals == [6, 6, 12] and result.to_json()["leaderboard"][0]["test_loss"] is None
+
+
 class Damped(kopt.Optimizer):
     def rule(self, g, w, state, h):
         return h.learning_rate * SLOPE * g, state

@@ -162,6 +162,12 @@ def test_exclusions_find_what_users_name(patterns, expected):
         assert spared(optimizer, named_model().weights) == expected
 
 
+def test_a_wrapped_optimizers_exclusions_hold():
+    inner, weights = kopt.SGD(weight_decay=1), named_model().weights
+    inner.exclude_from_weight_decay(weights[-1:])
+    assert spared(kopt.Lookahead(inner), weights) == ["head/bias"]
+
+
 def test_excluded_variables_survive_saving_and_freezing(tmp_path):
     model, optimizer = named_model(), kopt.SGD(weight_decay=1)
     optimizer.exclude_from_weight_decay([model.weights[1], model.weights[-1]], ["final_norm"])

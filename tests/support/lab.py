@@ -46,7 +46,7 @@ def kopt(*arguments, code=0, **options):
         [KOPT, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
     )
     assert done.returncode == code, done.stderr
-    assert "Traceback" not in done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
     return done
 
 

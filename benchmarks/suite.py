@@ -1,0 +1,86 @@
+"""The results table for the built-in problems, and MNIST-1D's published accuracies.
+
+python benchmarks/suite.py results --data-dir DIR     in a folder for its MLflow store
+python benchmarks/suite.py mnist1d
+"""
+
+import argparse
+import math
+from pathlib import Path
+
+from kopt.experiments import quiet
+
+quiet.configure()
+
+import numpy as np  # noqa: E402
+from kopt.experiments import Problem, compare, problems  # noqa: E402
+from kopt.experiments.contenders import line_up  # noqa: E402
+from kopt.experiments.problems import mnist1d  # noqa: E402
+from kopt.experiments.trainer import Trainer  # noqa: E402
+from kopt.experiments.trials import Trial  # noqa: E402
+
+OPTIMIZERS = ["momentum", "adam", "muon", "soap", "shampoo", "schedulefreeadamw", "prodigy"]
+TIMED = ["muon", "soap", "shampoo"]
+PUBLISHED = {"linear": 31.5, "mlp": 65.1, "cnn": 92.3}
+
+
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    for row in [header, ["---"] * len(header), *rows]:
+        print(f"| {' | '.join(row)} |")
+    print(flush=True)
+
+
+def results(data_dir: Path | None) -> None:
+    losses, times = [], []
+    for name in problems.BUILT_IN:
+        is_large = name.startswith("fashion")
+        problem = problems.load(name, data_dir if is_large else None)
+        found = compare(problem, OPTIMIZERS, trials=8, seeds=3, epochs=1 if is_large else None)
+        standings = {x.entry.name: x for x in found.standings}
+        styles = {
+            "best": "**{:.3g}**",
+            "tied": "{:.3g}",
+            "worse": "{:.3g} ✗",
+            "diverged": "diverged",
+        }
+        cells = [
+            styles[standings[x].verdict].format(standings[x].mean("val_loss")) for x in OPTIMIZERS
+        ]
+        score = found.rows[0].get("test_accuracy")
+        losses.append([name, *cells, f"{score:.1%}" if score else ""])
+        target = standings["adam"].curves("val_loss").mean(0)[-1]
+        seconds = [standings[x].cost_to(target, "train_seconds") for x in ["adam", *TIMED]]
+        times.append([name, *("never" if math.isnan(x) else f"{x:.2g}" for x in seconds)])
+    print_table(["problem", *OPTIMIZERS, "best's test accuracy"], losses)
+    print_table(["seconds to tuned Adam's final loss", "adam", *TIMED], times)
+
+
+def published_accuracy(kind: str, seeds: int = 5) -> list[float]:
+    """Adam at 0.01 for 6,000 steps of 100, on all 4,000 training examples."""
+    data = mnist1d.arrays()
+    test = data["x_test"], data["y_test"]
+    problem = Problem(lambda: mnist1d.build(kind), (data["x"], data["y"]), test, test)
+    trainer, (contender,) = (
+        Trainer(problem),
+        line_up(problem, "adam(learning_rate=0.01)", 100, "constant", 150),
+    )
+    runs = [trainer.run(contender, Trial("final", seed, {})) for seed in range(1, seeds + 1)]
+    return [100 * run.summary["test_accuracy"] for run in runs]
+
+
+def reproduce(_: Path | None) -> None:
+    rows = []
+    for kind, published in PUBLISHED.items():
+        found = published_accuracy(kind)
+        rows.append(
+            [kind, f"{published}%", f"{np.mean(found):.1f}% ({min(found):.1f} to {max(found):.1f})"]
+        )
+    print_table(["model", "published", "kopt, 5 seeds"], rows)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["results", "mnist1d"])
+    parser.add_argument("--data-dir", type=Path)
+    arguments = parser.parse_args()
+    {"results": results, "mnist1d": reproduce}[arguments.what](arguments.data_dir)
