@@ -12,7 +12,8 @@ def configure() -> None:
     defaults = {
         "MLFLOW_DISABLE_TELEMETRY": "true",
         "MLFLOW_MODEL_CATALOG_URI": "",
-        "MLFLOW_LOGGING_LEVEL": "ERROR",
+        # MLflow logs a traceback for each error that it goes on to raise.
+        "MLFLOW_LOGGING_LEVEL": "CRITICAL",
         # MLflow would otherwise try a dead server for four minutes.
         "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "3",
         "TF_CPP_MIN_LOG_LEVEL": "3",

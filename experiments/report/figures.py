@@ -95,7 +95,7 @@ def _band(
     if band:
         axes.fill_between(
             x,
-            np.nanmin(losses, 0) if not standing.diverged else losses.min(0),
+            losses.min(0),
             losses.max(0),
             color=line["color"],
             alpha=0.15,
