@@ -48,14 +48,14 @@ def one_weight(optimizer: Any, start: float) -> keras.Model:
 
 
 def fitted(model: keras.Model, x: float = 1.0) -> float:
-    model.fit(np.full((1, 1), x), np.zeros((1, 1)), verbose=0)
+    model.fit(np.full((1, 1), x, "float32"), np.zeros((1, 1)), verbose=0)
     return model.get_weights()[0].item()
 
 
 def averaged(home: Any) -> float:
     optimizer = home.SGD(1.0, gradient_accumulation_steps=4, use_ema=True, ema_momentum=0.5)
     w = keras.Variable(0.0)
-    for _ in range(8):
+    for _ in range(12):
         optimizer.apply([tf.ones(())], [w])
     optimizer.finalize_variable_values([w])
     return float(w.numpy())
@@ -119,7 +119,7 @@ CASES = {
     "The sum of the steps that a schedule sees in 3 updates of 4 batches": lambda o: (
         -steps(o.SGD(StepNumber(), gradient_accumulation_steps=4), [1.0] * 12)
     ),
-    "`use_ema` averages two accumulated updates, -1 and -2": averaged,
+    "`use_ema` averages three accumulated updates: -1, -2, -3": averaged,
     "An overflow on the second replica skips the step": lambda o: on_two_replicas(
         lambda: keras.optimizers.LossScaleOptimizer(o.Adam()), [1.0, np.inf]
     ),
@@ -150,7 +150,7 @@ CASES = {
 
 def outcome(case: Any, home: Any) -> str:
     try:
-        return f"{case(home):.4g}"
+        return f"{case(home):.5g}"
     except (ValueError, RuntimeError) as error:
         return type(error).__name__
 

@@ -99,7 +99,8 @@ def _arguments(settings: Mapping[str, Any]) -> list[str]:
 
 def _literal(value: Any) -> str:
     if isinstance(value, keras.optimizers.schedules.LearningRateSchedule):
-        config = {k: x for k, x in value.get_config().items() if k != "name" and x is not None}
+        defaults = {k: p.default for k, p in inspect.signature(type(value)).parameters.items()}
+        config = {k: x for k, x in value.get_config().items() if x != defaults.get(k)}
         home = "keras.optimizers.schedules." * type(value).__module__.startswith("keras")
         return f"{home}{type(value).__name__}({', '.join(_arguments(config))})"
     return repr(value)
