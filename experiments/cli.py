@@ -7,7 +7,6 @@ import signal
 import sys
 import warnings
 import webbrowser
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,6 +16,22 @@ from typer import Argument, Option
 
 from . import quiet
 from .errors import KoptError, describe, unknown, whole_number
+from .options import (
+    OPTIMIZER_FORMS,
+    AsJson,
+    DataDir,
+    Dates,
+    Decimal,
+    Epochs,
+    Optimizers,
+    Output,
+    Picture,
+    ProblemName,
+    Target,
+    Task,
+    TrackingUri,
+    parse_range,
+)
 
 app = typer.Typer(
     help="Find out which optimizer suits a Keras model.",
@@ -27,49 +42,11 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-_OPTIMIZER = "adam, 'adam(beta_2=0.99)', keras.Adam or file.py:MyOptimizer"
-ProblemName = Annotated[
-    str, Argument(help="A built-in problem, a CSV, TSV or Parquet file, or file.py:name.")
-]
-Optimizers = Annotated[
-    list[str] | None,
-    Option("--optimizer", "-o", help=f"{_OPTIMIZER}; or classic, modern, all. Repeat for more."),
-]
-Epochs = Annotated[int | None, Option(help="The problem's own by default; mostly 20.")]
-TrackingUri = Annotated[str | None, Option(help="MLflow's store; ./mlflow.db by default.")]
-AsJson = Annotated[bool, Option("--json", help="Print one JSON object, and all else to stderr.")]
-Output = Annotated[Path, Option(help="The folder for the report and its tables.")]
-Picture = Annotated[
-    Path | None, Option(help="Also save the curves, or a suite's profile, as PNG, SVG or PDF.")
-]
-DataDir = Annotated[Path | None, Option(help="A folder with Fashion-MNIST's IDX files.")]
-Target = Annotated[str | None, Option(help="A table's column to predict.")]
-Task = Annotated[str | None, Option(help="classification or regression; inferred by default.")]
-Decimal = Annotated[str | None, Option(help="A table's decimal mark, . or , if that is ambiguous.")]
-Dates = Annotated[
-    str | None, Option(help="day-first or month-first, if a table's dates are ambiguous.")
-]
-
 
 def _console(stderr: bool = False) -> Console:
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     console.width = console.width if console.is_terminal else 160
     return console
-
-
-@contextlib.contextmanager
-def _stdout_reserved(as_json: bool) -> Iterator[None]:
-    """Send what the user's model prints to stderr, also from native code."""
-    if not as_json:
-        yield
-        return
-    original = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(original, 1)
 
 
 def _problem(name: str, data_dir: Path | None, **table_options: Any) -> Any:
@@ -81,15 +58,6 @@ def _problem(name: str, data_dir: Path | None, **table_options: Any) -> Any:
     for note in problem.notes:
         _console(stderr=True).print(note, soft_wrap=True)
     return problem
-
-
-def _range(text: str) -> tuple[str, tuple[float, float]]:
-    name, _, ends = text.partition("=")
-    try:
-        low, high = map(float, ends.split(":"))
-        return name.strip(), (low, high)
-    except ValueError:
-        raise KoptError(f"Write --space as NAME=LOW:HIGH. Received: {text!r}") from None
 
 
 def _check_picture(picture: Path | None) -> None:
@@ -148,7 +116,7 @@ def compare(
 ) -> None:
     """Tune each optimizer alike, and say which is best."""
     _check_picture(picture)
-    with _stdout_reserved(as_json):
+    with quiet.stdout_reserved(as_json):
         loaded = _problem(problem, data_dir, target=target, task=task, decimal=decimal, dates=dates)
         from . import study
 
@@ -160,7 +128,7 @@ def compare(
             epochs=epochs,
             batch_size=batch_size,
             schedule=schedule or "constant",
-            space=dict(map(_range, space or [])),
+            space=dict(map(parse_range, space or [])),
             jobs=jobs,
             scheduler=scheduler,
             tracking_uri=tracking_uri,
@@ -175,7 +143,7 @@ def compare(
 def train(
     problem: ProblemName = "digits",
     optimizer: Annotated[
-        list[str] | None, Option("--optimizer", "-o", help=f"{_OPTIMIZER}.")
+        list[str] | None, Option("--optimizer", "-o", help=f"{OPTIMIZER_FORMS}.")
     ] = None,
     epochs: Epochs = None,
     batch_size: Annotated[str | None, Option(help="A number or full.")] = None,
@@ -191,7 +159,7 @@ def train(
     as_json: AsJson = False,
 ) -> None:
     """Train once, at the optimizer's given settings."""
-    with _stdout_reserved(as_json):
+    with quiet.stdout_reserved(as_json):
         loaded = _problem(problem, data_dir, target=target, task=task, decimal=decimal, dates=dates)
         from . import leaderboard, study
 

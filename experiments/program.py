@@ -2,7 +2,7 @@
 
 import functools
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,7 @@ from kopt.optimizer import Optimizer
 from . import graphs, loops, probes, schedules
 from .contenders import Contender
 from .errors import KoptError, describe
+from .trials import Trial
 
 if TYPE_CHECKING:
     from .trainer import Trainer
@@ -35,6 +36,12 @@ def suits_xla(model: keras.Model, operations: set[str]) -> bool:
     return supported and not any(op.startswith(unsuited) for op in operations)
 
 
+def _runs_once(contender: Contender, trial: Trial) -> bool:
+    """Keras's optimizers compile in all but the rate, and XLA never frees what it has compiled."""
+    is_fixed = not issubclass(contender.recipe.kind, Optimizer)
+    return is_fixed and trial.phase == "tune" and set(trial.settings) != {"learning_rate"}
+
+
 class Program:
     """The loop sets the rate before each step, so that a new peak needs no new compilation.
 
@@ -47,11 +54,13 @@ class Program:
         self,
         trainer: "Trainer",
         contender: Contender,
-        settings: Mapping[str, Any],
+        trial: Trial,
         own_schedule: bool,
     ) -> None:
         self.contender, self.model, self.split = contender, trainer.model, trainer.problem.train
+        settings = trial.settings
         self.hyperparameters = contender.hyperparameters(settings)
+        self._runs_once = _runs_once(contender, trial)
         self.inner = (
             contender.optimizer(settings) if own_schedule else contender.recipe.make(settings)
         )
@@ -79,7 +88,7 @@ class Program:
         self._sample = trainer.sample
         self._reset = tf.function(functools.partial(_assign, self._state), autograph=False)
         self._compile()
-        self.adopt(contender, settings)
+        self._start(self.hyperparameters)
 
     def _rate(self) -> Any:
         if not self._sets_rate:
@@ -99,7 +108,9 @@ class Program:
         step = tf.function(self._step, reduce_retracing=True)
         traced = step.get_concrete_function(loops.signature(self._sample))
         # A stream's batches may differ in shape, and XLA would compile for each.
-        if not self.split.is_stream and suits_xla(self.model, graphs.operations(traced)):
+        if not (self.split.is_stream or self._runs_once) and suits_xla(
+            self.model, graphs.operations(traced)
+        ):
             try:
                 return self._warm_up(traced, "xla")
             except (
@@ -147,29 +158,33 @@ class Program:
         compiled(rows, tf.constant(int(how == "graph")))
         self._epoch = lambda order: compiled(order, whole)
 
-    def adopt(self, contender: Contender, settings: Mapping[str, Any]) -> bool:
-        """Start afresh at these settings, unless they need another program."""
-        if contender.name != self.contender.name or contender.epochs != self.contender.epochs:
+    def adopt(self, contender: Contender, trial: Trial) -> bool:
+        """Start afresh at this trial's settings, unless they need another program."""
+        if (contender.name, contender.epochs) != (self.contender.name, self.contender.epochs):
             return False
-        wanted = contender.hyperparameters(settings)
-        changed = {
-            k: x for k, x in wanted.items() if k != "learning_rate" and x != self.hyperparameters[k]
-        }
+        wanted = contender.hyperparameters(trial.settings)
+        changed = {k for k, x in wanted.items() if x != self.hyperparameters[k]} - {"learning_rate"}
+        if self._runs_once or _runs_once(contender, trial):
+            return False
+        if changed and not isinstance(self.inner, Optimizer):
+            return False
+        try:
+            for name in changed:
+                setattr(self.inner, name, wanted[name])
+        except ValueError:
+            return False
+        self._start(wanted)
+        return True
+
+    def _start(self, hyperparameters: dict[str, Any]) -> None:
+        self.hyperparameters = hyperparameters
         self._reset(self._first_state)
         if isinstance(self.inner, Optimizer):
-            try:
-                for name, value in changed.items():
-                    setattr(self.inner, name, value)
-            except ValueError:
-                return False
+            # The reset has put back the hyperparameters that it was built with.
             self.inner.settings.on_change()
-        elif changed:
-            return False
-        self.hyperparameters = wanted
         if self._sets_rate:
-            self._peak.assign(wanted["learning_rate"])
+            self._peak.assign(hyperparameters["learning_rate"])
         self.first_rate = float(self._rate())
-        return True
 
     def epochs(self, seed: int) -> Iterator[Callable[[], dict[str, float]]]:
         """For each epoch, a function that trains it. The seed alone decides the order of batches."""

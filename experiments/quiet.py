@@ -1,4 +1,4 @@
-"""Keeping the start-up noise of TensorFlow and MLflow out of the terminal."""
+"""Keeping the noise of TensorFlow, MLflow and users' models out of the terminal."""
 
 import contextlib
 import gc
@@ -68,3 +68,18 @@ def worker_start() -> Callable[[int], None]:
         os.dup2(sink, 2)
 
     return start
+
+
+@contextlib.contextmanager
+def stdout_reserved(as_json: bool) -> Iterator[None]:
+    """Send what the user's model prints to stderr, also from native code."""
+    if not as_json:
+        yield
+        return
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)

@@ -121,7 +121,7 @@ def train(
     path = None if save is None else Path(save)
     if path and (path.suffix != ".keras" or not path.parent.is_dir() or path.is_dir()):
         raise KoptError(f"Can't save to {path}: name a .keras file in a folder that exists.")
-    trial = Trial("train", whole_number("seed", seed, 0, 2**31 - 1), {})
+    trial = Trial("final", whole_number("seed", seed, 0, 2**31 - 1), {})
     problem = problems.load(problem)
     contender, *others = _contenders(problem, optimizer, batch_size, schedule, epochs)
     if others or contender.recipe.ranges:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import itertools
 import math
 import time
@@ -184,13 +185,15 @@ class Trainer:
         if (
             program
             and not (self._has_traced_randomness or own_schedule)
-            and program.adopt(contender, trial.settings)
+            and program.adopt(contender, trial)
         ):
             return program, 0.0
         start = time.perf_counter()
-        self._program = None
+        # Free the last contender's state and graphs, which refer to each other, before making more.
+        program = self._program = self.model.optimizer = None
+        gc.collect()
         keras.utils.set_random_seed(trial.seed)
-        self._program = Program(self, contender, trial.settings, own_schedule)
+        self._program = Program(self, contender, trial, own_schedule)
         return self._program, time.perf_counter() - start
 
     def _run(

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-Phase = Literal["tune", "final", "default", "train"]
+Phase = Literal["tune", "final", "default"]
 
 
 def metric_name(name: str) -> str:
@@ -32,7 +32,7 @@ class Trial:
 
     @property
     def sees_test(self) -> bool:
-        return self.phase in ("final", "train")
+        return self.phase == "final"
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ def parse(
 
 
 def _tidy(cells: pd.Series) -> pd.Series:
-    text = cells.str.normalize("NFKC") if not cells.str.isascii().all() else cells
+    text = cells.str.normalize("NFKC") if cells.str.contains(r"[^ -~]").any() else cells
     text = text.str.strip().str.lower().str.replace(r"\s\s+", " ", regex=True)
     return text.mask(text.isin(_MISSING))
 

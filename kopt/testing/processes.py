@@ -14,7 +14,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import keras
 
 from .. import backend
@@ -103,6 +102,9 @@ def _run_elsewhere(
     subjects: Sequence[Subject], jobs: Sequence[Job], backend_name: str, devices: int = 1
 ) -> list[Any]:
     """Each job's weights, or its error as text."""
+    # Imported here, so that `import kopt` needs nothing but Keras.
+    import cloudpickle
+
     # The other process may be unable to import the file that defines a user's optimizer.
     names = {kind.__module__ for make in subjects for kind in make.kind.__mro__[:-1]}
     for name in names & sys.modules.keys():

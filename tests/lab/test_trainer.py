@@ -5,8 +5,10 @@ import pytest
 import tensorflow as tf
 from keras import layers, ops
 from kopt.experiments import KoptError, Problem, problems, schedules, train
+from kopt.experiments.contenders import line_up
 from kopt.experiments.problems import synthetic
 from kopt.experiments.trainer import Trainer
+from kopt.experiments.trials import Trial
 from support.lab import X, Y, regressor, run_trial, tiny
 
 import kopt
@@ -85,6 +87,14 @@ def test_a_trial_depends_on_its_seed_and_not_on_earlier_trials(optimizer):
     assert other.curves["val_loss"][0] != later.curves["val_loss"][0]
     assert {**later.curves, "train_seconds": 0} == {**alone.curves, "train_seconds": 0}
     assert (later.summary["compile_seconds"] == 0) == (optimizer != "keras.Adam")
+
+
+def test_a_keras_optimizer_is_not_handed_to_xla_for_each_point_of_a_wide_search():
+    trainer = Trainer(tiny())
+    (contender,) = line_up(trainer.problem, "keras.Adam", None, "constant", 2)
+    tune, final = (trainer.run(contender, Trial(x, 0, {"beta_1": 0.5})) for x in ("tune", "final"))
+    assert (tune.facts["compiled_as"], final.facts["compiled_as"]) == ("graph", "xla")
+    assert tune.score == pytest.approx(final.score, rel=1e-5)
 
 
 def test_norms_rates_and_state_size_are_measured():

@@ -135,7 +135,7 @@ class ForgetsItsState(kopt.Momentum):
 
 
 class SchedulesByBatch(kopt.SGD):
-    @property
+    @kopt.SGD.learning_rate.getter
     def learning_rate(self):
         source = self.rate_source
         return source if isinstance(source, keras.Variable) else source(self.call_counter)

@@ -214,7 +214,9 @@ def test_importing_kopt_needs_only_keras_and_its_backend():
     import subprocess
     import sys
 
-    absent = ["mlflow", "kopt.experiments"] + ["tensorflow"] * (BACKEND != "tensorflow")
+    absent = ["mlflow", "cloudpickle", "kopt.experiments"] + ["tensorflow"] * (
+        BACKEND != "tensorflow"
+    )
     code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import keras, kopt; "
     code += (
         "w = keras.Variable(1.0); kopt.SGD(0.25).apply([keras.ops.ones(())], [w]); print(w.numpy())"
