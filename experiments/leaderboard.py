@@ -187,7 +187,7 @@ class Comparison:
         tied = [x.entry.name for x in self.standings if x.verdict == "tied"]
         lead = f"{name} has the lowest validation loss ({self.best.mean('val_loss'):.4g})"
         if len(self.standings) == 1:
-            return f"{name}, the only contender to finish, reached a validation loss of {self.best.mean('val_loss'):.4g}."
+            return f"{name}, the only contender{' to finish' * bool(self.errors)}, reached a validation loss of {self.best.mean('val_loss'):.4g}."
         if not tied:
             return f"{lead}, and every other contender is worse."
         others = listed(tied) if len(tied) <= 4 else f"{len(tied)} others"

@@ -11,9 +11,10 @@ _STYLES = {"best": "bold green", "worse": "dim"}
 
 
 def _table(console: Console, rows: list[dict[str, str]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+    is_narrow = console.width < 110
+    table = Table(box=box.SIMPLE_HEAD, padding=(0, int(not is_narrow), 0, 0), show_edge=False)
     for name in rows[0]:
-        table.add_column(name, overflow="fold")
+        table.add_column(name.replace(" ", "\n", is_narrow), overflow="fold")
     for row in rows:
         table.add_row(*row.values(), style=_STYLES.get(row.get("verdict", "")))
     console.print(table, "")
