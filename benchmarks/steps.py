@@ -10,6 +10,7 @@ import itertools
 import subprocess
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -59,10 +60,9 @@ def keras_step(optimizer: Any, shapes: Shapes, xla: bool = False) -> Step:
         return jax_step(lambda s, g: optimizer.stateless_apply(s[1], g, s[0]), state, shapes)
     import tensorflow as tf
 
-    # Gradients are captured, as they are inside a model's step, rather than passed from Python.
-    gradients = [tf.constant(x) for x in arrays(shapes, 1)]
+    # Gradients come from inside the graph, as in a model's step, and can't be folded away.
     apply = tf.function(lambda g: optimizer.apply(g, weights), jit_compile=xla, autograph=False)
-    holders = [tf.Variable(x) for x in gradients]
+    holders = [tf.Variable(x) for x in arrays(shapes, 1)]
     return tf.function(
         lambda: apply([x.read_value() for x in holders]), autograph=False
     ).get_concrete_function()
@@ -131,7 +131,7 @@ def twins() -> None:
     for name in (x for x in kopt.algorithms.__all__ if hasattr(keras.optimizers, x)):
         ratios = []
         for xla, shapes in itertools.product(modes.values(), cases.values()):
-            # Keras's Muon is given nothing to tell an output layer by, and nor is kopt's.
+            # Muon's time grows with the cube of a side.
             shapes = [(512, 512)] * 2 if name == "Muon" and shapes == cases["large"] else shapes
             homes = {"kopt": kopt, "Keras": keras.optimizers}
             found = race(
@@ -224,16 +224,19 @@ def matrix() -> None:
 
 
 def peak_memory(home: str) -> None:
-    """In a process of its own: how far five steps raise the peak above what they hold between them."""
-    import resource
-
+    """In a process of its own, on Linux: the peak while stepping, apart from that of setting up."""
     step = keras_step({"kopt": kopt, "Keras": keras.optimizers}[home].Adam(), LARGE)
-    for _ in range(5):
+    step()
+    Path("/proc/self/clear_refs").write_text("5")
+    for _ in range(20):
         step()
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
+    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
+    print(int(status["VmHWM"].split()[0]) // 1024)
 
 
 def memory() -> None:
+    if sys.platform != "linux":
+        return
     print("\nPeak memory of a process that takes Adam steps on 4 tensors of 2048×2048")
     for home in ("kopt", "Keras"):
         child = subprocess.run(

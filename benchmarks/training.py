@@ -11,7 +11,6 @@ import functools
 import itertools
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -150,30 +149,18 @@ def models(_: Any) -> None:
 
 
 def callback(_: Any) -> None:
-    """Both kinds of epoch are timed from one beginning to the next, within one `fit` each."""
-    x, y = RNG.standard_normal((60_000, 784), "float32"), RNG.integers(10, size=60_000)
-    batches = steady((x, y), 32)
-    seconds: dict[str, list[float]] = {"kopt": [], "without the callback": []}
-    for _, name in itertools.product(range(3), seconds):
-        model, starts = built_in.mlp(784, (128,), 10), []
-        model.compile(keras.optimizers.Adam(), model.loss)
-        hooks = [
-            keras.callbacks.LambdaCallback(
-                lambda *_, starts=starts: starts.append(time.perf_counter())
-            )
-        ]
-        model.fit(
-            batches,
-            shuffle=False,
-            epochs=5,
-            verbose=0,
-            callbacks=hooks + [TrackingCallback()] * (name == "kopt"),
-        )
-        seconds[name] += list(np.diff(starts[1:]))
-    report(
-        "An epoch with TrackingCallback: MLP 784-128-10, 60,000 examples",
-        {k: summarize(x) for k, x in seconds.items()},
+    """A whole `fit` of one epoch, so opening and closing the run count too."""
+    batches = steady(
+        (RNG.standard_normal((60_000, 784), "float32"), RNG.integers(10, size=60_000)), 32
     )
+    rivals = {}
+    for name, hooks in {"kopt": [TrackingCallback()], "without the callback": []}.items():
+        model = built_in.mlp(784, (128,), 10)
+        model.compile(keras.optimizers.Adam(), model.loss)
+        rivals[name] = functools.partial(
+            model.fit, batches, shuffle=False, verbose=0, callbacks=hooks
+        )
+    report("An epoch with TrackingCallback: MLP 784-128-10, 60,000 examples", race(rivals))
 
 
 def comparison(_: Any) -> None:

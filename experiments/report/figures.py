@@ -263,7 +263,8 @@ def profile(comparisons: Sequence[Comparison]) -> Figure | None:
         xlabel="validation loss within this factor of the best",
         ylabel="share of problems",
     )
-    _log_ticks(axes.xaxis, 1, end)
+    axes.xaxis.set(major_locator=ticker.MaxNLocator(8), minor_locator=ticker.NullLocator())
+    axes.xaxis.set_major_formatter(ticker.FormatStrFormatter("%g"))
     figure.legend(loc="outside right upper", handlelength=3)
     return figure
 

@@ -31,6 +31,12 @@ def percent(x: float) -> str:
     )
 
 
+def budget(comparison: Comparison) -> str:
+    study = comparison.study
+    counts = {"epoch": study.epochs, "tuning trial": study.trials, "final seed": study.seeds}
+    return ", ".join(f"{n} {noun}{'s' * (n != 1)}" for noun, n in counts.items())
+
+
 def _gap(row: dict[str, Any]) -> str:
     if math.isnan(row["gap"]):
         return ""

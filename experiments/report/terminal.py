@@ -22,10 +22,7 @@ def _table(console: Console, rows: list[dict[str, str]]) -> None:
 
 def show(comparison: Comparison, console: Console) -> None:
     study = comparison.study
-    console.print(
-        f"\n{study.problem}: {study.epochs} epochs, {study.trials} tuning trials, {study.seeds} seeds\n",
-        style="bold",
-    )
+    console.print(f"\n{study.problem}: {tables.budget(comparison)}\n", style="bold")
     if comparison.standings:
         _table(console, tables.quality(comparison))
         console.print(
