@@ -94,7 +94,7 @@ def torch_step(build: Callable[[Any, Any], Any], shapes: Shapes) -> Step:
 
 
 def floor_step(shapes: Shapes) -> Step:
-    """Adam must read four arrays and write three. This moves as many bytes, and computes nothing."""
+    """Adam reads four arrays and writes three. This moves as many bytes, and does no more."""
     import jax
 
     size = [(sum(int(np.prod(shape)) for shape in shapes) * 7 // 3,)]

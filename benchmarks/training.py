@@ -38,7 +38,7 @@ RNG = np.random.default_rng(0)
 
 
 def steady(data: Any, batch_size: int) -> Any:
-    """Batches without tf.data's autotuner, whose shutdown makes an epoch wait up to twice as long."""
+    """Batches without tf.data's autotuner, whose shutdown can double a short epoch's time."""
     options = tf.data.Options()
     options.autotune.enabled = False
     return tf.data.Dataset.from_tensor_slices(data).batch(batch_size).cache().with_options(options)

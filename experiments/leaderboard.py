@@ -185,25 +185,30 @@ class Comparison:
             return "No contender finished all its seeds without diverging."
         name, seeds = self.best.entry.name, self.study.seeds
         tied = [x.entry.name for x in self.standings if x.verdict == "tied"]
-        lead = f"{name} has the lowest validation loss ({self.best.mean('val_loss'):.4g})"
+        loss = f"{self.best.mean('val_loss'):.4g}"
+        lead = f"{name} has the lowest validation loss ({loss})"
         if len(self.standings) == 1:
-            return f"{name}, the only contender{' to finish' * bool(self.errors)}, reached a validation loss of {self.best.mean('val_loss'):.4g}."
+            alone = "the only contender" + " to finish" * bool(self.errors)
+            return f"{name}, {alone}, reached a validation loss of {loss}."
         if not tied:
             return f"{lead}, and every other contender is worse."
         others = listed(tied) if len(tied) <= 4 else f"{len(tied)} others"
         if seeds < statistics.ENOUGH_SEEDS:
-            return f"{lead}, but {'one seed is' if seeds == 1 else 'two seeds are'} too few to tell it from {others}."
+            few = "one seed is" if seeds == 1 else "two seeds are"
+            return f"{lead}, but {few} too few to tell it from {others}."
         return f"{lead}, but {seeds} seeds can't tell it from {others}."
 
     @property
     def caveats(self) -> list[str]:
         notes = [
-            f"{row['contender']}: the best rate is the {row['edge']}est that was tried, so a better one may lie beyond."
+            f"{row['contender']}: the best rate is the {row['edge']}est that was tried, "
+            "so a better one may lie beyond."
             for row in self.rows
             if row["edge"] and row["verdict"] != "diverged"
         ]
         notes += [
-            f"{row['contender']}: its defaults did better than the tuned choice, which was lucky on the tuning seed."
+            f"{row['contender']}: its defaults did better than the tuned choice, "
+            "which was lucky on the tuning seed."
             for row in self.rows
             if row["default_val_loss"]
             < row["val_loss"] - statistics.SMALLEST_GAP * abs(row["val_loss"])
@@ -219,7 +224,8 @@ class Comparison:
         ]
         if any(x.verdict == "tied" and x.gap and x.gap.estimate > 0.1 for x in self.standings):
             notes.append(
-                "Tied means not shown to be worse. More seeds, fewer contenders or a decaying schedule narrow the intervals."
+                "Tied means not shown to be worse. "
+                "More seeds, fewer contenders or a decaying schedule narrow the intervals."
             )
         if self.side_by_side:
             notes.append("Seconds were measured with trials running side by side.")

@@ -49,7 +49,7 @@ def _add(tally: Any, batch_tally: Any) -> Any:
 
 
 def over_arrays(step: Callable[[Any], Any], data: Any, order: Any, size: int, whole: Any) -> Any:
-    """In the graph: `whole` batches of the rows in `order`, then the short batch if there is one."""
+    """In the graph: `whole` batches of the rows in `order`, then the short batch, if any."""
 
     def run(rows: Any) -> Any:
         return step(tf.nest.map_structure(lambda x: x if x is None else tf.gather(x, rows), data))

@@ -33,7 +33,7 @@ def length(tensors: Sequence[Any]) -> Any:
 
 
 class GradientProbe:
-    """Notes the gradient's norm every `period` updates, from inside the model's own `train_step`."""
+    """Notes the gradient's norm every `period` updates, from inside the model's own step."""
 
     def __init__(self, optimizer: Any, period: int) -> None:
         self.optimizer, self.period = inner_optimizer(optimizer), period

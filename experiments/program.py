@@ -187,7 +187,7 @@ class Program:
         self.first_rate = float(self._rate())
 
     def epochs(self, seed: int) -> Iterator[Callable[[], dict[str, float]]]:
-        """For each epoch, a function that trains it. The seed alone decides the order of batches."""
+        """For each epoch, a function that trains it. The seed alone orders the batches."""
 
         def train(batches: Any) -> dict[str, float]:
             return self._epoch(batches) | {"grad_norm": self._probe.read()}

@@ -40,8 +40,7 @@ def shown(expected: Mapping[str, int], visible: bool) -> Iterator[Callable[[Run,
             bar.update(task, advance=steps, description=f"{name}: {run.trial.phase}")
             if done[name] == expected[name]:
                 outcome = f"{done[name]} runs" + f", {reused[name]} reused" * bool(reused[name])
-                console.print(
-                    f"[{sum(done.values())}/{sum(expected.values())}] {name}: {'failed' if run.result.error else outcome}"
-                )
+                so_far = f"[{done.total()}/{sum(expected.values())}]"
+                console.print(f"{so_far} {name}: {'failed' if run.result.error else outcome}")
 
         yield on_run

@@ -32,7 +32,7 @@ def _guarded(method: Callable[..., Any]) -> Callable[..., Any]:
         except KoptError:
             raise
         except Exception as error:
-            message = f"MLflow failed at {store.uri}. {describe(getattr(error, '__cause__', None) or error)}"
+            message = f"MLflow failed at {store.uri}. {describe(error.__cause__ or error)}"
             if "migrate-filestore" in str(error):
                 message = (
                     f"{store.uri} is an old MLflow file store. Convert it with "

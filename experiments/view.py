@@ -1,4 +1,7 @@
-"""The preset view of a comparison in MLflow's UI. Its format is MLflow's own, so a browser test guards it."""
+"""The preset view of a comparison in MLflow's UI.
+
+Its format is MLflow's internal one, so a browser test guards it.
+"""
 
 import json
 
@@ -90,7 +93,8 @@ def state(study: Study) -> str:
     }
     return json.dumps(
         {
-            "searchFilter": f"tags.phase = 'final' and tags.comparison = '{study.comparison}' and attributes.status = 'FINISHED'",
+            "searchFilter": f"tags.phase = 'final' and tags.comparison = '{study.comparison}' "
+            "and attributes.status = 'FINISHED'",
             "groupBy": {
                 "aggregateFunction": "average",
                 "groupByKeys": [{"mode": "tag", "groupByData": "legend"}],

@@ -20,7 +20,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def __init__(self, inner_optimizer: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(inner_optimizer, *args, **kwargs)
-        # Keras's constructor leaves a `weight_decay` and the like here, which would hide the real ones.
+        # Keras's constructor leaves `weight_decay` and the like here, which would hide them.
         for name in self._inner_fields() - {"use_ema", "gradient_accumulation_steps"}:
             self.__dict__.pop(name, None)
 

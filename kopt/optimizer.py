@@ -68,6 +68,7 @@ class Optimizer(_CommonSettings):
     keeps_average: ClassVar[bool] = False
     rate_range: ClassVar[tuple[float, float]] = (1e-4, 1e-1)
 
+    first_rate = ""
     _is_loss_scaled = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -80,7 +81,7 @@ class Optimizer(_CommonSettings):
     # What an algorithm defines.
 
     def init(self, w: Tensor, h: Hyperparameters) -> State:
-        """The first state of a variable. If it depends on `w`, it is made again at the first step."""
+        """A variable's first state. If it depends on `w`, it is made again at the first step."""
         return State()
 
     def rule(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
@@ -166,6 +167,7 @@ class Optimizer(_CommonSettings):
         with backend.eagerly():
             engine = self._engine = Engine(self, variables, kinds)
             self.widen_learning_rate(engine.dtype)
+            self.first_rate = self.first_rate or saving.describe_rate(self)
             self.settings.on_change = engine.refresh_numbers
             extras = [[e.get(name) for e in engine.extras] for name in (averages.AVERAGE, SUM)]
             self.adopt(variables, *extras)
@@ -248,6 +250,12 @@ class Optimizer(_CommonSettings):
             ]
             rule = self.to_average if averaged else self.to_training
             self.on_every_copy(lambda: self._engine.move(rule, positions))
+
+    def get_config(self) -> dict[str, Any]:
+        config = super().get_config()
+        paths = [selection.path_of(v) for v in self._waiting.excluded]
+        config["exclude_from_weight_decay"] += [selection.pattern_for_path(x) for x in paths]
+        return config
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         super().set_weights(weights)

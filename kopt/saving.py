@@ -1,7 +1,8 @@
 """An optimizer's state under names, whatever its layout in memory.
 
 Format 1 holds:
-    header              JSON as bytes: the format, the algorithm, each variable's path and shape
+    header              JSON as bytes: the format, the algorithm, the rate that training began at,
+                        and each variable's path and shape
     calls               how often `apply` has run
     learning_rate       unless it follows a schedule
     shared.<name>       state of all variables together
@@ -39,8 +40,19 @@ def _describe(engine: "Engine | None") -> list[list[Any]]:
     return [[path_of(v), list(v.shape)] for v in engine.variables] if engine else []
 
 
+def describe_rate(optimizer: "Optimizer") -> str:
+    source = optimizer.rate_source
+    if isinstance(source, keras.Variable):
+        return repr(optimizer.rate_as_typed())
+    try:
+        return json.dumps(source.get_config(), sort_keys=True, default=str)
+    except (AttributeError, NotImplementedError):
+        return type(source).__name__
+
+
 def export_state(optimizer: "Optimizer", engine: "Engine | None") -> Arrays:
     header = {"format": FORMAT, "algorithm": optimizer.algorithm, "variables": _describe(engine)}
+    header["first_rate"] = optimizer.first_rate or describe_rate(optimizer)
     arrays = {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)}
     if engine is None:
         return arrays
@@ -80,11 +92,17 @@ def read_store(optimizer: "Optimizer", store: Any) -> Arrays | None:
             f"This optimizer state has format {header['format']}, but this kopt reads formats "
             f"up to {FORMAT}. Upgrade kopt, or load the model with `compile=False`."
         )
-    if header.get("algorithm") == optimizer.algorithm:
-        return arrays
-    if arrays:
-        _skip(optimizer, f"it belongs to {header.get('algorithm', 'another optimizer')}")
-    return None
+    if header.get("algorithm") != optimizer.algorithm:
+        if arrays:
+            _skip(optimizer, f"it belongs to {header.get('algorithm', 'another optimizer')}")
+        return None
+    # A new optimizer at another rate is there to fine-tune, and the old progress would undo that.
+    is_new = not (optimizer.built or optimizer.is_copy)
+    if is_new and header["first_rate"] != describe_rate(optimizer):
+        _skip(optimizer, "it began at another learning rate. To resume anyway, `build` it first")
+        return None
+    optimizer.first_rate = header["first_rate"]
+    return arrays
 
 
 def _header(arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:

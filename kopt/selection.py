@@ -44,7 +44,11 @@ def select(
     return selected
 
 
+def pattern_for_path(path: str) -> str:
+    return f"^{re.escape(path)}$"
+
+
 def pattern_for(position: int, paths: Sequence[str]) -> str | int:
     """A pattern that selects one variable alone, and can be saved."""
-    pattern = f"^{re.escape(paths[position])}$"
+    pattern = pattern_for_path(paths[position])
     return pattern if matches(pattern, paths) == {position} else position

@@ -89,7 +89,7 @@ def flag(default: bool) -> Any:
 
 
 def constant(default: float | None, within: str, whole: bool = False) -> Any:
-    """Declare a number that shapes the state or the program. Like a `flag`, it is fixed once built."""
+    """Declare a number that shapes the state or the program. It is fixed once built."""
     field = number(default, within, whole=whole)
     return Field(default, field.expected, field.parse)
 

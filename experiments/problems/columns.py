@@ -12,7 +12,8 @@ _TIME = r"(?:[ t,]+\d{1,2}:\d\d.*)?"
 _NUMBERED_DATE = rf"\d{{1,2}}[-/.]\d{{1,2}}[-/.](?:\d{{4}}|\d\d){_TIME}"
 _PLAIN_DATE = (
     rf"(?:\d{{4}}[-/.]\d{{1,2}}[-/.]\d{{1,2}}"
-    rf"|(?:[a-z]+,? )?(?:\d{{1,2}}[a-z.]{{0,2}}[- ]{_MONTH}|{_MONTH} \d{{1,2}}[a-z]{{0,2}}),?[- ]\d{{2,4}}){_TIME}"
+    rf"|(?:[a-z]+,? )?(?:\d{{1,2}}[a-z.]{{0,2}}[- ]{_MONTH}"
+    rf"|{_MONTH} \d{{1,2}}[a-z]{{0,2}}),?[- ]\d{{2,4}}){_TIME}"
 )
 
 
@@ -98,7 +99,8 @@ def _numbers(name: str, values: pd.Series, mark: str) -> pd.Series:
     numbers = plain.astype("Float64").astype("float64")
     if len(endless := values[~(np.abs(numbers) < 1e150)]):
         raise KoptError(
-            f"Column {name!r}, row {endless.index[0]}: {endless.iloc[0]!r} is infinite or too large. Remove it, or leave the cell empty."
+            f"Column {name!r}, row {endless.index[0]}: {endless.iloc[0]!r} is infinite or too "
+            "large. Remove it, or leave the cell empty."
         )
     return numbers
 
@@ -137,5 +139,6 @@ def _refuse_strays(
         raise KoptError(f"Column {name!r} mixes decimal points and decimal commas.")
     if fits.sum() > 10 and (text.isin(strays).sum() < 0.1 * text.count() or len(strays) == 1):
         raise KoptError(
-            f"Column {name!r} holds {what}, but row {strays.index[0]} has {strays.iloc[0]!r}. Correct it, or leave the cell empty."
+            f"Column {name!r} holds {what}, but row {strays.index[0]} has {strays.iloc[0]!r}. "
+            "Correct it, or leave the cell empty."
         )

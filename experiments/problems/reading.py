@@ -41,7 +41,8 @@ def read(path: Path, target: str | None) -> tuple[pd.DataFrame, str, str | None]
     names = {_folded(name): name for name in cells}
     if target is None:
         raise KoptError(
-            f"Say which column to predict with --target. {path.name} has: {', '.join(list(cells)[:40])}."
+            f"Say which column to predict with --target. "
+            f"{path.name} has: {', '.join(list(cells)[:40])}."
         )
     if target not in cells and _folded(target) not in names:
         raise unknown("target column", target, cells)
@@ -104,7 +105,9 @@ def _text(
     stray = unnamed.drop(columns=cells.columns[0], errors="ignore").dropna(how="all")
     if len(stray):
         raise KoptError(
-            f"Row {stray.index[0]} of {path.name} has a value, {stray.iloc[0].dropna().iloc[0]!r}, in a column without a name. Is a separator unquoted?"
+            f"Row {stray.index[0]} of {path.name} has a value, "
+            f"{stray.iloc[0].dropna().iloc[0]!r}, in a column without a name. "
+            "Is a separator unquoted?"
         )
     cells = cells.loc[:, names.notna().to_numpy()].set_axis(names.dropna().tolist(), axis=1)
     # Joined exports repeat their header.

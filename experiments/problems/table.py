@@ -96,7 +96,8 @@ def _targets(
     if labels.iloc[train].nunique() < 2:
         where = "" if distinct < 2 else " in the training rows"
         raise KoptError(
-            f"{name!r} has a single value{where}, {labels.iloc[train[0]]}: one class leaves nothing to predict."
+            f"{name!r} has a single value{where}, {labels.iloc[train[0]]}: "
+            "one class leaves nothing to predict."
         )
     is_few = (
         kind == "numeric"
@@ -113,7 +114,8 @@ def _targets(
         return (values - values[train].mean()) / values[train].std(), None
     if distinct > min(MAX_CLASSES, len(labels) / 2):
         raise KoptError(
-            f"{name!r} has {distinct:,} classes in {len(labels):,} rows. That is too many to learn; is it an ID, or a number (--task regression)?"
+            f"{name!r} has {distinct:,} classes in {len(labels):,} rows. "
+            "That is too many to learn; is it an ID, or a number (--task regression)?"
         )
     codes = pd.factorize(labels)[0]
     return codes[:, None].astype("float32") if distinct == 2 else codes, distinct

@@ -26,7 +26,8 @@ def show(comparison: Comparison, console: Console) -> None:
     if comparison.standings:
         _table(console, tables.quality(comparison))
         console.print(
-            f"Effort to reach a validation loss of {tables.number(comparison.target_loss)}, and the need for tuning:\n"
+            f"Effort to reach a validation loss of {tables.number(comparison.target_loss)}, "
+            "and the need for tuning:\n"
         )
         _table(console, tables.effort(comparison))
     for name, error in comparison.errors.items():

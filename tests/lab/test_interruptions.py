@@ -22,7 +22,8 @@ from kopt.experiments import Problem
 
 def build():
     print("building")
-    model = keras.Sequential([keras.Input((3,)), Doubles(), keras.layers.Dropout(0.1), keras.layers.Dense(1)])
+    parts = [Doubles(), keras.layers.Dropout(0.1), keras.layers.Dense(1)]
+    model = keras.Sequential([keras.Input((3,)), *parts])
     model.compile(loss="mse")
     return model
 

@@ -114,7 +114,8 @@ def test_ui_opens_the_latest_final_runs_grouped_in_distinct_colours(folder, page
         chart = page.locator(".js-plotly-plot").first
         expect(chart.locator(".scatterlayer .trace").first).to_be_attached(timeout=90_000)
         lines = chart.evaluate(
-            "x => x.data.filter(t => t.mode === 'lines+markers').map(t => [t.uuid, t.marker.color, t.y.at(-1)])"
+            "x => x.data.filter(t => t.mode === 'lines+markers')"
+            ".map(t => [t.uuid, t.marker.color, t.y.at(-1)])"
         )
         shown = {name.removeprefix("tag.legend.").rstrip("\u200b"): rest for name, *rest in lines}
         means = dict(zip(result.leaderboard.contender, result.leaderboard.val_loss, strict=True))

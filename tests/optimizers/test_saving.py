@@ -57,13 +57,26 @@ def test_a_newer_format_is_refused(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("saver", [keras.optimizers.Adam, kopt.Lion, kopt.Adam])
 def test_weights_load_without_state_that_does_not_fit(saver, tmp_path):
-    source, target = trained(saver()), model(kopt.Adam(0.5, amsgrad=True))
+    source, target = trained(saver(0.5)), model(kopt.Adam(0.5, amsgrad=True))
     source.save_weights(tmp_path / "a.weights.h5")
     with pytest.warns(UserWarning, match="starts afresh"):
         target.load_weights(tmp_path / "a.weights.h5")
         target.optimizer.build(target.weights)
     assert np.array_equal(target.weights[0].numpy(), source.weights[0].numpy())
     assert (target.optimizer.iterations.numpy(), target.optimizer.learning_rate.numpy()) == (0, 0.5)
+
+
+def test_a_new_optimizer_resumes_at_the_same_first_rate_and_fine_tunes_at_another(tmp_path):
+    source, same, other = trained(kopt.Adam(0.1)), model(kopt.Adam(0.1)), model(kopt.Adam(0.5))
+    source.optimizer.learning_rate = 0.25
+    source.save_weights(tmp_path / "a.weights.h5")
+    same.load_weights(tmp_path / "a.weights.h5")
+    with pytest.warns(UserWarning, match="another learning rate"):
+        other.load_weights(tmp_path / "a.weights.h5")
+    progress = [
+        (x.optimizer.iterations.numpy(), x.optimizer.learning_rate.numpy()) for x in (same, other)
+    ]
+    assert progress == [(3, 0.25), (0, 0.5)]
 
 
 def test_an_optimizer_pickled_alone_carries_on():

@@ -162,6 +162,21 @@ def test_exclusions_find_what_users_name(patterns, expected):
         assert spared(optimizer, named_model().weights) == expected
 
 
+@pytest.mark.parametrize("has_input", [False, True])
+@pytest.mark.parametrize("is_built", [False, True])
+def test_excluded_variables_of_nested_models_survive_saving(has_input, is_built, tmp_path):
+    parts = [keras.Input((2,))] * has_input + [layers.Dense(2), keras.Sequential([layers.Dense(2)])]
+    model, optimizer = keras.Sequential(parts), kopt.SGD(weight_decay=1)
+    model(np.ones((1, 2)))
+    optimizer.exclude_from_weight_decay(model.weights[1:3])
+    model.compile(optimizer, "mse")
+    if is_built:
+        optimizer.build(model.weights)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.models.load_model(tmp_path / "model.keras")
+    assert spared(loaded.optimizer, loaded.weights) == [w.path for w in loaded.weights[1:3]]
+
+
 def test_a_wrapped_optimizers_exclusions_hold():
     inner, weights = kopt.SGD(weight_decay=1), named_model().weights
     inner.exclude_from_weight_decay(weights[-1:])
