@@ -72,8 +72,7 @@ def carry_out(
                 return
             campaign.runs.append(found)
             on_run(found, True)
-        if not (lane.retired and (busy or idle)):
-            idle.append(lane)
+        idle.append(lane)
 
     while waiting or busy:
         while waiting and idle:
@@ -83,4 +82,8 @@ def carry_out(
             run = ledger.add(study, dataclasses.replace(wanted, result=future.result()))
             campaign.runs.append(run)
             on_run(run, False)
-            advance(lane, campaign)
+            if lane.retired and (busy or idle):
+                # Two contenders that shared a surviving worker would compile at every turn.
+                waiting.appendleft(campaign)
+            else:
+                advance(lane, campaign)

@@ -15,3 +15,16 @@ def untouched_random_state() -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+@contextlib.contextmanager
+def private_layer_seeds(seed: int) -> Iterator[None]:
+    """Keras seeds each new layer from `random.randint`, whose generator all threads share.
+
+    A Dask worker's own threads draw from it too, which would change a seed's weights by chance.
+    """
+    shared, random.randint = random.randint, random.Random(seed).randint
+    try:
+        yield
+    finally:
+        random.randint = shared

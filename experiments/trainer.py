@@ -20,7 +20,7 @@ from .contenders import Contender
 from .errors import KoptError, describe
 from .problems.problem import Problem
 from .program import SEEDED_WHEN_TRACED, Program
-from .seeding import untouched_random_state
+from .seeding import private_layer_seeds, untouched_random_state
 from .trials import Result, Trial, metric_name
 
 _CACHED_BYTES = 2**28
@@ -62,6 +62,10 @@ class Trainer:
 
     def _build(self, seed: int) -> keras.Model:
         keras.utils.set_random_seed(seed)
+        with private_layer_seeds(seed):
+            return self._new_model()
+
+    def _new_model(self) -> keras.Model:
         try:
             model = self.problem.build_model()
             if not isinstance(model, keras.Model) or not model.compiled:

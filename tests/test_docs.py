@@ -47,7 +47,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_reference_table_has_every_optimizer_and_its_true_defaults():
     text = (ROOT / "docs" / "optimizers.md").read_text()
-    rows = dict(re.findall(r"^\| `(\w+)` \|[^|]*\|[^|]*\| `(.*?)` \|", text, re.MULTILINE))
+    rows = dict(re.findall(r"^\| `(\w+)` \|[^|\n]*\|[^|\n]*\| `(.*?)` \|", text, re.MULTILINE))
     assert sorted(rows) == sorted(kopt.algorithms.__all__)
     for name, defaults in rows.items():
         assert eval(f"dict({defaults})").items() <= getattr(kopt, name)().get_config().items()

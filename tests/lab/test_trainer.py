@@ -1,3 +1,6 @@
+import random
+from concurrent.futures import ThreadPoolExecutor
+
 import keras
 import numpy as np
 import pandas as pd
@@ -95,6 +98,16 @@ def test_a_keras_optimizer_is_not_handed_to_xla_for_each_point_of_a_wide_search(
     tune, final = (trainer.run(contender, Trial(x, 0, {"beta_1": 0.5})) for x in ("tune", "final"))
     assert (tune.facts["compiled_as"], final.facts["compiled_as"]) == ("graph", "xla")
     assert tune.score == pytest.approx(final.score, rel=1e-5)
+
+
+def test_another_threads_random_numbers_leave_a_seeds_weights_alone():
+    def disturbed():
+        with ThreadPoolExecutor() as other:
+            other.submit(random.random)
+        return regressor()
+
+    calm, busy = (Trainer(tiny(build)).first_values(1) for build in (regressor, disturbed))
+    assert all(map(np.array_equal, calm, busy))
 
 
 def test_norms_rates_and_state_size_are_measured():
