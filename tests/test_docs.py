@@ -22,7 +22,7 @@ def examples(page):
     return re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
 def test_examples_run(page, folder, monkeypatch):
     monkeypatch.syspath_prepend(folder)
     names = {"__name__": "__main__"}
