@@ -13,6 +13,7 @@ import numpy as np
 from keras import ops
 
 from kopt import backend
+from kopt.loss_scale import inner_optimizer
 
 from . import probes, recipes, records, tracking
 from .tracking import Store, StoreError
@@ -39,7 +40,7 @@ class TrackingCallback(keras.callbacks.Callback):
         self._epoch_start: float | None = None
 
     def on_train_begin(self, logs: Any = None) -> None:
-        optimizer = probes.inner_optimizer(self.model.optimizer)
+        optimizer = inner_optimizer(self.model.optimizer)
         label = recipes.Recipe(type(optimizer)).label
         self._params = recipes.settings_of(optimizer) | {"optimizer": label, "contender": label}
         self._params |= {"epochs": self.params["epochs"], "seed": self.seed}

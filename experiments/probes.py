@@ -12,10 +12,7 @@ import numpy as np
 from keras import ops
 
 from kopt import backend
-
-
-def inner_optimizer(optimizer: Any) -> Any:
-    return getattr(optimizer, "inner_optimizer", optimizer)
+from kopt.loss_scale import inner_optimizer
 
 
 def state_bytes(optimizer: Any) -> int:

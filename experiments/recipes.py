@@ -10,6 +10,7 @@ from typing import Any
 import keras
 
 from kopt import algorithms
+from kopt.loss_scale import inner_optimizer
 from kopt.optimizer import Optimizer
 
 from . import userfiles
@@ -108,7 +109,7 @@ def _literal(value: Any) -> str:
 
 def settings_of(optimizer: Any) -> dict[str, Any]:
     """Every hyperparameter as it was typed, those of a wrapped optimizer too."""
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    optimizer = inner_optimizer(optimizer)
     config = getattr(optimizer, "optimizer", optimizer).get_config() | optimizer.get_config()
     if isinstance(config.get("learning_rate"), float) and not isinstance(optimizer, Optimizer):
         # Keras reads the rate back from a float32 variable.

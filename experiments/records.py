@@ -41,11 +41,15 @@ def as_stored(hyperparameters: Mapping[str, Any]) -> dict[str, Any]:
     return {k: _literal(str(x)) for k, x in sorted(hyperparameters.items()) if k not in _OWN_PARAMS}
 
 
+def _check_format(version: int) -> None:
+    if version > FORMAT:
+        raise KoptError("These runs were logged by a newer kopt. Upgrade it to read them.")
+
+
 def _read(stored: Any) -> Run:
     """A run with the last point of each curve, which is all that a search returns."""
     params, tags, metrics = stored.data.params, stored.data.tags, stored.data.metrics
-    if int(tags["kopt.format"]) > FORMAT:
-        raise KoptError("These runs were logged by a newer kopt. Upgrade it to read them.")
+    _check_format(int(tags["kopt.format"]))
     is_summary = re.compile(r"test_.*|compile_seconds|state_bytes").fullmatch
     result = Result(
         as_stored(params),
@@ -205,8 +209,7 @@ def latest(store: Store, problems: Iterable[str] = ()) -> list[tuple[str, Study]
     }
     if not found:
         raise KoptError("This store holds no finished comparison. Run `kopt compare` first.")
-    if any(manifest["format"] > FORMAT for _, manifest in found.values()):
-        raise KoptError("These runs were logged by a newer kopt. Upgrade it to read them.")
+    _check_format(max(manifest["format"] for _, manifest in found.values()))
     chosen = []
     for problem in problems:
         file, _, name = problem.rpartition(".py:")

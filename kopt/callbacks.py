@@ -9,6 +9,7 @@ import keras
 from keras import ops
 
 from . import backend
+from .loss_scale import inner_optimizer
 from .optimizer import Optimizer
 
 
@@ -68,7 +69,7 @@ class AveragedWeights(keras.callbacks.Callback):
         self._training = False
 
     def _swap(self, averaged: bool) -> None:
-        outer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
+        outer = inner_optimizer(self.model.optimizer)
         trainable = {id(v) for v in self.model.trainable_variables}
         for optimizer in getattr(outer, "optimizers", [outer]):
             if isinstance(optimizer, Optimizer):

@@ -10,6 +10,11 @@ from . import backend
 from .backend import Tensor
 
 
+def inner_optimizer(optimizer: Any) -> Any:
+    """The optimizer that does the updating, whether or not a loss-scaling wrapper holds it."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
 @keras.saving.register_keras_serializable("kopt")
 class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     """Keras's wrapper, with two things that an inner optimizer can't mend.
