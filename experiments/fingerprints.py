@@ -20,21 +20,12 @@ from .trainer import Trainer
 from .trials import digest
 
 _HERE = Path(__file__).parent
-_TRAINING_CODE = (
-    "trainer.py",
-    "program.py",
-    "loops.py",
-    "schedules.py",
-    "contenders.py",
-    "problems/splits.py",
-)
 
 
 @functools.cache
 def _of_kopt() -> str:
     package = Path(inspect.getfile(importlib.import_module("kopt.optimizer"))).parent
-    files = [*sorted(package.glob("*.py")), *sorted(package.glob("algorithms/*.py"))]
-    files += [_HERE / name for name in _TRAINING_CODE]
+    files = sorted({*package.rglob("*.py"), *_HERE.rglob("*.py")})
     sources = [file.read_text("utf-8") for file in files]
     return digest(sources, keras.__version__, tf.__version__, platform.machine())
 
