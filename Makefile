@@ -1,25 +1,27 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n 2 --dist load --maxschedchunk 1
+ON_EVERY_BACKEND := tests/optimizers tests/released/test_models.py
+REFERENCES := tests/optimizers/test_references.py tests/optimizers/test_known_values.py
 
 export MLFLOW_DISABLE_TELEMETRY ?= true
 
-.PHONY: compare test test-torch contract lint bench
+.PHONY: compare test test-rest references lint bench
 
 compare: .venv/installed
 	$(BIN)/kopt compare $(ARGS)
 
 test: .venv/installed-dev
 	KERAS_BACKEND=tensorflow $(PYTEST)
-	KERAS_BACKEND=jax $(PYTEST) tests/optimizers
 
-test-torch: .venv/installed-torch
-	KERAS_BACKEND=torch $(PYTEST) tests/optimizers
+test-rest: .venv/installed-torch
+	KERAS_BACKEND=tensorflow $(PYTEST) -m slow
+	KERAS_BACKEND=jax $(PYTEST) -m "" $(ON_EVERY_BACKEND)
+	KERAS_BACKEND=torch $(PYTEST) -m "" $(ON_EVERY_BACKEND)
 
-contract: .venv/installed-torch
-	for backend in tensorflow jax torch; do \
-	    KERAS_BACKEND=$$backend $(PYTEST) -m "" tests/optimizers/test_contract.py || exit; \
-	done
+references: .venv/installed-dev
+	XLA_FLAGS= KERAS_BACKEND=tensorflow $(PYTEST) -m "" $(REFERENCES)
+	XLA_FLAGS= KERAS_BACKEND=jax $(PYTEST) -m "" $(REFERENCES)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

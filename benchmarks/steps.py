@@ -128,7 +128,10 @@ def twins() -> None:
     modes = {"": False, ", XLA": True} if BACKEND == "tensorflow" else {"": False}
     print("\nKeras's time over kopt's: 2 tensors of 2048×2048, the MLP, 40 tensors of 64×64")
     print(f"  {'':<18}" + "".join(f"{case + mode:>12}" for mode in modes for case in cases))
-    for name in (x for x in kopt.algorithms.__all__ if hasattr(keras.optimizers, x)):
+    for name in sorted(
+        {*kopt.__all__}
+        & {*dir(keras.optimizers)} - {"Optimizer", "LossScaleOptimizer", "schedules"}
+    ):
         ratios = []
         for xla, shapes in itertools.product(modes.values(), cases.values()):
             # Muon's time grows with the cube of a side.

@@ -8,16 +8,16 @@ import argparse
 import math
 from pathlib import Path
 
-from kopt.experiments import quiet
+from kopt.experiments.cli import quiet
 
 quiet.configure()
 
 import numpy as np  # noqa: E402
 from kopt.experiments import Problem, compare, problems  # noqa: E402
-from kopt.experiments.contenders import line_up  # noqa: E402
-from kopt.experiments.problems import mnist1d  # noqa: E402
-from kopt.experiments.trainer import Trainer  # noqa: E402
-from kopt.experiments.trials import Trial  # noqa: E402
+from kopt.experiments.contenders.contender import line_up  # noqa: E402
+from kopt.experiments.problems.builtin import mnist1d  # noqa: E402
+from kopt.experiments.records import Trial  # noqa: E402
+from kopt.experiments.training.trainer import Trainer  # noqa: E402
 
 OPTIMIZERS = ["momentum", "adam", "muon", "soap", "shampoo", "schedulefreeadamw", "prodigy"]
 TIMED = ["muon", "soap", "shampoo"]

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from kopt.experiments import quiet
+from kopt.experiments.cli import quiet
 
 quiet.configure()
 
@@ -23,13 +23,14 @@ import keras  # noqa: E402
 import numpy as np  # noqa: E402
 import tensorflow as tf  # noqa: E402
 from keras import layers  # noqa: E402
-from kopt.experiments import Problem, TrackingCallback, problems, protocol  # noqa: E402
-from kopt.experiments.contenders import line_up  # noqa: E402
+from kopt.experiments import Problem, TrackingCallback, problems  # noqa: E402
+from kopt.experiments.contenders.contender import line_up  # noqa: E402
 from kopt.experiments.problems import models as built_in  # noqa: E402
-from kopt.experiments.records import Ledger  # noqa: E402
-from kopt.experiments.tracking import Store  # noqa: E402
-from kopt.experiments.trainer import Trainer  # noqa: E402
-from kopt.experiments.trials import Entry, Run, Study, Trial  # noqa: E402
+from kopt.experiments.protocol.tuning import TUNING_SEED  # noqa: E402
+from kopt.experiments.records import Entry, Run, Study, Trial  # noqa: E402
+from kopt.experiments.storage.client import Client  # noqa: E402
+from kopt.experiments.storage.runs import MlflowStorage  # noqa: E402
+from kopt.experiments.training.trainer import Trainer  # noqa: E402
 from timing import clock, in_new_process, machine, race, report, summarize  # noqa: E402
 
 import kopt  # noqa: E402
@@ -57,19 +58,19 @@ def plain_fit(problem: Problem) -> None:
 
 def one_more_trial(problem: Problem) -> Callable[[], object]:
     """A trial as `compare` runs it, at a new rate, with its logging."""
-    trainer, ledger, numbers = Trainer(problem), Ledger(Store(), "benchmark"), itertools.count()
+    trainer, store, numbers = Trainer(problem), Client(), itertools.count()
     (contender,) = line_up(problem, "adam", None, "constant", problem.epochs)
     entry, study = (
         Entry("", "adam", "adam", 0, ""),
         Study("", "", problem.epochs, 1, 1, [""], None, ""),
     )
-    ledger.recall("", study)
+    storage = MlflowStorage(store, store.experiment("benchmark"), study, "")
 
     def run() -> None:
-        trial = Trial("tune", protocol.TUNING_SEED, {"learning_rate": 1e-3 + 1e-6 * next(numbers)})
+        trial = Trial("tune", TUNING_SEED, {"learning_rate": 1e-3 + 1e-6 * next(numbers)})
         result = trainer.run(contender, trial)
         assert not result.error and not result.diverged
-        ledger.add(study, Run("", entry, trial, result, contender.code(trial.settings)))
+        storage.add(Run("", entry, trial, result, contender.code(trial.tuned)))
 
     return run
 

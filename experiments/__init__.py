@@ -4,20 +4,20 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .callback import TrackingCallback
     from .errors import KoptError
-    from .leaderboard import Comparison
     from .problems.problem import Problem
+    from .report.comparison import Comparison
+    from .storage.callback import TrackingCallback
     from .study import compare, train
 
 __all__ = ["Comparison", "KoptError", "Problem", "TrackingCallback", "compare", "train"]
 
 # Imported on first use, so that the command starts fast and the callback needs no TensorFlow.
 _HOMES = {
-    "Comparison": ".leaderboard",
+    "Comparison": ".report.comparison",
     "KoptError": ".errors",
     "Problem": ".problems.problem",
-    "TrackingCallback": ".callback",
+    "TrackingCallback": ".storage.callback",
     "compare": ".study",
     "train": ".study",
 }

@@ -1,8 +1,10 @@
 """Errors that a user can act on."""
 
 import difflib
+import operator
 import re
 from collections.abc import Iterable
+from typing import SupportsIndex
 
 
 class KoptError(ValueError):
@@ -15,7 +17,7 @@ def unknown(what: str, name: str, choices: Iterable[str]) -> KoptError:
         hint = f"Did you mean {' or '.join(by_lower_case[x] for x in near)}?"
     else:
         names = list(by_lower_case.values())
-        hint = f"Choose from: {', '.join(names[:40])}{', ...' * (len(names) > 40)}."
+        hint = f"Choose from: {', '.join(names if len(names) <= 40 else [*names[:40], '...'])}."
     return KoptError(f"Unknown {what} {name!r}. {hint}")
 
 
@@ -25,18 +27,18 @@ def describe(error: BaseException) -> str:
         return str(error)
     text = re.sub(r"\x1b\[[0-9;]*m", "", str(error)).strip()
     text = text.split("\n\nArguments received by")[0]
-    return (
-        f"{type(error).__name__}: {text if len(text) < 900 else f'{text[:300]} ... {text[-500:]}'}"
-    )
+    if len(text) >= 900:
+        text = f"{text[:300]} ... {text[-500:]}"
+    return f"{type(error).__name__}: {text}"
 
 
 def whole_number(name: str, value: object, low: int, high: int) -> int:
     if (
         isinstance(value, bool)
-        or not hasattr(value, "__index__")
-        or not low <= value.__index__() <= high
+        or not isinstance(value, SupportsIndex)
+        or not low <= operator.index(value) <= high
     ):
         raise KoptError(
             f"{name} must be a whole number from {low} to {high:,}. Received: {value!r}"
         )
-    return value.__index__()
+    return operator.index(value)

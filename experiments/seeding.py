@@ -22,6 +22,7 @@ def private_layer_seeds(seed: int) -> Iterator[None]:
     """Keras seeds each new layer from `random.randint`, whose generator all threads share.
 
     A Dask worker's own threads draw from it too, which would change a seed's weights by chance.
+    Keras has no way to give a model another generator, so the function is swapped for a moment.
     """
     shared, random.randint = random.randint, random.Random(seed).randint
     try:

@@ -1,21 +1,29 @@
 """`compare` and `train`."""
 
 import dataclasses
-import uuid
+import functools
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from . import fingerprints, problems, progress, protocol, recipes, report, search, workers
-from .contenders import Contender, line_up
+from . import problems
+from .contenders import parsing
+from .contenders.contender import Contender, line_up
 from .errors import KoptError, unknown, whole_number
-from .leaderboard import Comparison
+from .execution import driver, workers
 from .problems.problem import Problem
-from .records import Ledger
-from .tracking import Store
-from .trainer import Trainer
-from .trials import Entry, Run, Study, Trial, digest
+from .protocol.sampler import Sampler, space_of
+from .protocol.tuning import TuneThenConfirm
+from .records import Entry, Range, Result, Run, Study, Trial, digest
+from .report import files, progress
+from .report.comparison import Comparison
+from .storage import archive
+from .storage.client import Client
+from .storage.runs import MlflowStorage
+from .storage.spool import Spooled
+from .training import fingerprints
+from .training.trainer import Trainer
 
 
 def compare(
@@ -32,7 +40,7 @@ def compare(
     scheduler: str | None = None,
     tracking_uri: str | None = None,
     fresh: bool = False,
-    output: str | Path = report.FOLDER,
+    output: str | Path = files.FOLDER,
     verbose: bool = True,
 ) -> Comparison:
     """Tune each optimizer alike, run the choices on shared seeds, and say which is best.
@@ -60,49 +68,38 @@ def compare(
         raise KoptError("Give either jobs or a scheduler, not both.")
     problem = problems.load(problem)
     contenders = _contenders(problem, optimizers, batch_size, schedule, epochs)
-    ranges = {name: recipes.check_range(name, ends) for name, ends in (space or {}).items()}
-    searches = _searches(contenders, trials, ranges)
-    folder = report.prepare_folder(Path(output))
+    ranges = {name: parsing.check_range(name, ends) for name, ends in (space or {}).items()}
+    protocol = TuneThenConfirm(_samplers(contenders, trials, ranges), seeds)
+    folder = files.prepare_folder(Path(output))
 
-    trainer = Trainer(problem)
-    ledger = Ledger(Store(tracking_uri), problem.name or "custom")
-    inputs = fingerprints.of_problem(trainer)
-    if inputs is None:
-        inputs = uuid.uuid4().hex[:16]
-        warnings.warn(
-            "The model runs code that kopt can't see into, so no earlier trial is reused.",
-            stacklevel=2,
-        )
-    inputs = digest(inputs, ledger.generation(inputs, fresh))
-    campaigns = [
-        protocol.Campaign(
-            contender, _entry(contender, trainer), protocol.plan(found, seeds), inputs
-        )
-        for contender, found in zip(contenders, searches, strict=True)
-    ]
-    study = _study(
-        trainer, campaigns, digest(inputs, contenders[0].epochs, trials, ranges), trials, seeds
-    )
-    ledger.recall(inputs, study)
-    expected = {
-        c.name: found.trials + 2 * seeds for c, found in zip(contenders, searches, strict=True)
-    }
+    trainer, store = Trainer(problem), Client(tracking_uri)
+    experiment = store.experiment(problem.name or "custom")
+    if (inputs := fingerprints.of_problem(trainer)) is None:
+        inputs = fingerprints.unique()
+        message = "The model runs code that kopt can't see into, so no earlier trial is reused."
+        warnings.warn(message, stacklevel=2)
+    inputs = digest(inputs, archive.generation(store, experiment, inputs, fresh))
+    entries = [_entry(contender, trainer) for contender in contenders]
+    epochs = contenders[0].epochs
+    study = _study(trainer, entries, digest(inputs, epochs, trials, ranges), epochs, trials, seeds)
+    archive.close_half_written(store, experiment)
+    storage = Spooled(MlflowStorage(store, experiment, study, inputs))
+
+    named = {contender.name: contender for contender in contenders}
+    planned = {x.name: functools.partial(_planned, inputs, named[x.name], x) for x in entries}
     with (
-        workers.lanes(trainer, min(jobs, len(contenders)), scheduler) as lanes,
-        progress.shown(expected, verbose) as on_run,
+        workers.started(trainer, named, min(jobs, len(named)), scheduler) as started,
+        progress.shown({name: protocol.budget(name) for name in named}, verbose) as on_run,
     ):
-        protocol.carry_out(campaigns, lanes, ledger, study, on_run)
-    ledger.conclude(study)
+        runs = driver.carry_out(protocol.ask, planned, started, storage, on_run)
+    archive.conclude(store, experiment, study)
 
-    runs = [run for campaign in campaigns for run in campaign.runs]
-    comparison = Comparison(study, runs, {c.name: c.optimizer for c in contenders})
-    comparison.report = report.write([comparison], folder)
-    if comparison.standings and not ledger.store.attach(
-        comparison.standings[0].finals[0].id, comparison.report
-    ):
-        warnings.warn(
-            "The store has been moved from its artifacts, so the report isn't logged.", stacklevel=2
-        )
+    comparison = Comparison(study, runs, {name: x.optimizer for name, x in named.items()})
+    comparison.report = files.write([comparison], folder)
+    for leader in comparison.standings[:1]:
+        if not store.attach(leader.finals[0].id, comparison.report):
+            message = "The store has been moved from its artifacts, so the report isn't logged."
+            warnings.warn(message, stacklevel=2)
     return comparison
 
 
@@ -117,25 +114,33 @@ def train(
     save: str | Path | None = None,
     tracking_uri: str | None = None,
 ) -> Run:
-    """Train once, without tuning, and log the run. `save` names a `.keras` file to write."""
+    """Train once, without tuning, and log the run.
+
+    Args:
+        problem: A `Problem`, a built-in problem's name, or `file.py:name`.
+        optimizer: A name, a call such as `"adam(learning_rate=0.01)"`, a class or an instance.
+        epochs: The problem's own by default.
+        batch_size: A number or `"full"`. The problem's own by default.
+        schedule: A schedule's name.
+        seed: Decides the first weights and the order of the batches.
+        save: A `.keras` file to write the model to.
+        tracking_uri: MLflow's default store by default.
+    """
     path = None if save is None else Path(save)
     if path and (path.suffix != ".keras" or not path.parent.is_dir() or path.is_dir()):
         raise KoptError(f"Can't save to {path}: name a .keras file in a folder that exists.")
     trial = Trial("final", whole_number("seed", seed, 0, 2**31 - 1), {})
     problem = problems.load(problem)
     contender, *others = _contenders(problem, optimizer, batch_size, schedule, epochs)
-    if others or contender.recipe.ranges:
+    if others or contender.spec.ranges:
         raise KoptError("`train` takes one optimizer and tunes nothing. Use `compare` for more.")
-    trainer = Trainer(problem)
-    ledger = Ledger(Store(tracking_uri), problem.name or "custom")
-    campaign = protocol.Campaign(
-        contender, _entry(contender, trainer), protocol.single(trial), uuid.uuid4().hex[:16]
-    )
-    study = _study(trainer, [campaign], campaign.inputs, trials=0, seeds=1)
-    ledger.recall(campaign.inputs, study)
-    run = campaign.next_run()
-    assert run is not None
-    return ledger.add(study, dataclasses.replace(run, result=trainer.run(contender, trial, path)))
+    trainer, store, inputs = Trainer(problem), Client(tracking_uri), fingerprints.unique()
+    experiment, entry = store.experiment(problem.name or "custom"), _entry(contender, trainer)
+    study = _study(trainer, [entry], inputs, contender.epochs, trials=0, seeds=1)
+    archive.close_half_written(store, experiment)
+    storage = Spooled(MlflowStorage(store, experiment, study, inputs))
+    run = _planned(inputs, contender, entry, trial)
+    return storage.add(dataclasses.replace(run, result=trainer.run(contender, trial, path)))
 
 
 def _contenders(
@@ -148,44 +153,39 @@ def _contenders(
     return line_up(problem, optimizers, batch_size, schedule, epochs)
 
 
-def _searches(
-    contenders: list[Contender], trials: int, ranges: Mapping[str, recipes.Range]
-) -> list[search.Search]:
-    searches, known = [], set[str]()
+def _samplers(
+    contenders: list[Contender], trials: int, ranges: Mapping[str, Range]
+) -> dict[str, Sampler]:
+    samplers, known = {}, set[str]()
     for contender in contenders:
-        defaults = contender.hyperparameters({})
+        spec, defaults = contender.spec, contender.hyperparameters({})
         known |= defaults.keys()
-        space = search.space_of(contender.recipe, defaults, trials, ranges)
-        recipes.check(dataclasses.replace(contender.recipe, ranges=space))
-        searches.append(search.Search(space, trials, defaults))
+        space = space_of(spec.rate_range, defaults, trials, ranges, spec.fixed) | dict(spec.ranges)
+        parsing.check(dataclasses.replace(spec, ranges=space))
+        samplers[contender.name] = Sampler(space, trials, defaults)
     for name in ranges.keys() - known:
         raise unknown("hyperparameter", name, sorted(known))
-    return searches
+    return samplers
 
 
 def _entry(contender: Contender, trainer: Trainer) -> Entry:
     key = fingerprints.of_contender(contender, trainer)
     return Entry(
-        key, contender.name, contender.recipe.label, contender.batch_size, contender.schedule
+        key, contender.name, contender.spec.label, contender.batch_size, contender.schedule
     )
 
 
+def _planned(inputs: str, contender: Contender, entry: Entry, trial: Trial) -> Run:
+    key = digest(inputs, entry.key, contender.epochs, dataclasses.asdict(trial))
+    return Run(key, entry, trial, Result(), contender.code(trial.tuned))
+
+
 def _study(
-    trainer: Trainer, campaigns: list[protocol.Campaign], key: str, trials: int, seeds: int
+    trainer: Trainer, entries: list[Entry], key: str, epochs: int, trials: int, seeds: int
 ) -> Study:
     problem = trainer.problem
     splits = {"training": problem.train, "validation": problem.validation, "test": problem.test}
     sizes = ", ".join(f"{split.examples:,} {name}" for name, split in splits.items() if split)
-    description = " ".join(
-        [f"{trainer.model.count_params():,} weights; {sizes} examples.", *problem.notes]
-    )
-    return Study(
-        key,
-        (problem.name or "custom")[:200],
-        campaigns[0].contender.epochs,
-        trials,
-        seeds,
-        [campaign.entry.key for campaign in campaigns],
-        trainer.metric,
-        description[:700],
-    )
+    notes = [f"{trainer.model.count_params():,} weights; {sizes} examples.", *problem.notes]
+    name, keys = (problem.name or "custom")[:200], [entry.key for entry in entries]
+    return Study(key, name, epochs, trials, seeds, keys, trainer.metric, " ".join(notes)[:700])

@@ -1,80 +1,18 @@
 """Keras 3 optimizers that you can trust. Importing kopt registers them with Keras."""
 
-from . import rules, testing
-from .algorithms import (
-    ADOPT,
-    LARS,
-    SGD,
-    SOAP,
-    AdaBelief,
-    Adadelta,
-    Adafactor,
-    Adagrad,
-    Adam,
-    Adamax,
-    AdamW,
-    Adan,
-    AdEMAMix,
-    DebiasedMomentum,
-    Ftrl,
-    Lamb,
-    Lion,
-    Lookahead,
-    Momentum,
-    Muon,
-    Nadam,
-    Prodigy,
-    RAdam,
-    RMSprop,
-    ScheduleFreeAdamW,
-    ScheduleFreeSGD,
-    Shampoo,
-    Yogi,
-)
-from .callbacks import AveragedWeights, refresh_batch_norm
-from .loss_scale import LossScaleOptimizer
-from .optimizer import Optimizer
-from .rules import Hyperparameters, State
-from .settings import flag, number, size
+import importlib.util
+import os
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "ADOPT",
-    "LARS",
-    "SGD",
-    "SOAP",
-    "AdEMAMix",
-    "AdaBelief",
-    "Adadelta",
-    "Adafactor",
-    "Adagrad",
-    "Adam",
-    "AdamW",
-    "Adamax",
-    "Adan",
-    "AveragedWeights",
-    "DebiasedMomentum",
-    "Ftrl",
-    "Hyperparameters",
-    "Lamb",
-    "Lion",
-    "Lookahead",
-    "LossScaleOptimizer",
-    "Momentum",
-    "Muon",
-    "Nadam",
-    "Optimizer",
-    "Prodigy",
-    "RAdam",
-    "RMSprop",
-    "ScheduleFreeAdamW",
-    "ScheduleFreeSGD",
-    "Shampoo",
-    "State",
-    "Yogi",
-    "flag",
-    "number",
-    "refresh_batch_norm",
-    "rules",
-    "size",
-    "testing",
-]
+# Keras takes seconds to import, so the `kopt` command asks for that to wait until it is needed.
+if TYPE_CHECKING or not os.environ.pop("KOPT_LAZY_IMPORT", None):
+    from . import _api
+    from ._api import *  # noqa: F403
+
+    __all__ = [name for name in dir(_api) if not name.startswith("_")]
+else:
+
+    def __getattr__(name: str) -> Any:
+        if importlib.util.find_spec(f"{__name__}.{name}"):
+            return importlib.import_module(f"{__name__}.{name}")
+        return getattr(importlib.import_module("._api", __name__), name)

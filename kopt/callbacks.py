@@ -8,13 +8,14 @@ from typing import Any
 import keras
 from keras import ops
 
-from . import backend
+from .backend import backend
+from .backend.keras_internals import all_layers, trained_by
 from .loss_scale import inner_optimizer
 from .optimizer import Optimizer
 
 
 def batch_norm_layers(model: keras.Model) -> list[keras.layers.BatchNormalization]:
-    layers = backend.all_layers(model)
+    layers = all_layers(model)
     return [x for x in layers if isinstance(x, keras.layers.BatchNormalization) and x.trainable]
 
 
@@ -25,7 +26,11 @@ def refresh_batch_norm(
     """Set batch normalization's statistics to their mean over some batches of inputs.
 
     Nothing else in the model changes, not even the random state of its dropout layers.
-    `forward` replaces `model(x, training=True)`, for instance by a compiled version.
+
+    Args:
+        model: The model, at the weights that the statistics should suit.
+        batches: Batches of training inputs.
+        forward: Replaces `model(x, training=True)`, for instance by a compiled version.
     """
     layers = batch_norm_layers(model)
     if not layers:
@@ -73,7 +78,7 @@ class AveragedWeights(keras.callbacks.Callback):
         trainable = {id(v) for v in self.model.trainable_variables}
         for optimizer in getattr(outer, "optimizers", [outer]):
             if isinstance(optimizer, Optimizer):
-                variables = [v for v in optimizer.model_variables if id(v) in trainable]
+                variables = [v for v in trained_by(optimizer) if id(v) in trainable]
                 optimizer.swap_weights(averaged, variables)
 
     def _input_batches(self) -> Iterator[Any]:

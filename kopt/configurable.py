@@ -1,14 +1,19 @@
 """An optimizer's constructor, attributes and config, made from its declared fields."""
 
 import inspect
+import json
+import math
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar, Self, TypeAlias, dataclass_transform
 
 import keras
 import numpy as np
 from keras import ops
 
-from .backend import KerasOptimizer, as_tensor, dtype_of
-from .settings import Field, Settings, number
+from . import docstrings
+from .backend import backend, dtype_of
+from .backend import keras_internals as internals
+from .settings import POSITIVE, Field, Settings, flag, number, patterns, size
 
 LearningRate: TypeAlias = Any
 """A number, a `LearningRateSchedule`, or a callable without arguments."""
@@ -17,12 +22,13 @@ _RATE: Field = number(0.0)
 
 
 @dataclass_transform(eq_default=False)
-class Configurable(KerasOptimizer):
+class Configurable(keras.optimizers.Optimizer):
     """Fields declared on the class become checked arguments and attributes."""
 
-    fields: ClassVar[dict[str, Field]] = {}
-    default_learning_rate: ClassVar[float] = 0.001
+    _declared_fields: ClassVar[dict[str, Field]] = {}
+    _default_rate: ClassVar[float] = 0.001
     _positional: ClassVar[tuple[str, ...]] = ()
+    _has_stepped = _is_copy = _is_wrapped = False
 
     def __init_subclass__(cls, keyword_only: bool = False, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -30,18 +36,20 @@ class Configurable(KerasOptimizer):
         for name in declared:
             delattr(cls, name)
         if "learning_rate" in declared:
-            cls.default_learning_rate = declared.pop("learning_rate").default
-        cls.fields = declared | {k: x for k, x in cls.fields.items() if k not in declared}
+            cls._default_rate = declared.pop("learning_rate").default
+        inherited = {k: x for k, x in cls._declared_fields.items() if k not in declared}
+        cls._declared_fields = declared | inherited
         if not keyword_only:
             cls._positional = tuple(dict.fromkeys([*declared, *cls._positional]))
         own_constructor = cls.__init__ is not Configurable.__init__
         cls.__signature__ = None if own_constructor else cls._constructor_signature()
+        cls.__doc__ = docstrings.with_all_arguments(cls)
 
     @classmethod
     def _constructor_signature(cls) -> inspect.Signature:
         parameter = inspect.Parameter
-        defaults = {name: field.default for name, field in cls.fields.items()}
-        first = {"learning_rate": cls.default_learning_rate}
+        defaults = {name: field.default for name, field in cls._declared_fields.items()}
+        first = {"learning_rate": cls._default_rate}
         first |= {name: defaults.pop(name) for name in cls._positional}
         return inspect.Signature(
             [parameter(k, parameter.POSITIONAL_OR_KEYWORD, default=x) for k, x in first.items()]
@@ -55,102 +63,164 @@ class Configurable(KerasOptimizer):
             raise TypeError(f"{type(self).__name__} got two values for `{repeated}`.")
         given |= kwargs
         rate_was_given = "learning_rate" in given
-        rate = given.pop("learning_rate", self.default_learning_rate)
-        settings = Settings(self.fields, given)
+        rate = given.pop("learning_rate", self._default_rate)
+        settings = Settings(self._declared_fields, given)
         rate = rate if callable(rate) else _RATE.check("learning_rate", rate)
         super().__init__(learning_rate=rate, name=name)
         # Keras's constructor has left plain attributes, which would hide the settings.
         for key in settings.fields:
             self.__dict__.pop(key, None)
         settings.typed_rate = rate
-        self.settings, self.rate_was_given = settings, rate_was_given
-        self.has_stepped = self.is_copy = self.is_wrapped = False
-        if not callable(rate) and self.rate_source.dtype == "float64":
+        self._settings, self._rate_was_given = settings, rate_was_given
+        if not callable(rate) and self._rate_source.dtype == "float64":
             self.learning_rate = rate
 
-    def wrap(self, inner: "Configurable", fields: dict[str, Field], given: dict[str, Any]) -> None:
+    def _wrap(self, inner: "Configurable", fields: dict[str, Field], given: dict[str, Any]) -> None:
         """Become `inner`'s wrapper: share its rate and settings, and add some fields to them."""
-        if inner.built or inner.is_wrapped or fields.keys() & inner.settings.fields.keys():
+        if inner.built or inner._is_wrapped or fields.keys() & inner._settings.fields.keys():
             raise ValueError(f"{type(self).__name__} needs a new optimizer that nothing wraps yet.")
-        inner.settings.fields |= fields
-        inner.is_wrapped = True
-        self.optimizer, self.settings = inner, inner.settings
-        self.replace_rate_source(inner.rate_source)
+        inner._settings.fields |= fields
+        inner._is_wrapped = True
+        self.optimizer, self._settings = inner, inner._settings
+        self._replace_rate(inner._rate_source)
         for name, value in given.items():
             if name == "learning_rate":
                 self.learning_rate = value
             else:
-                self.settings.set(name, value)
+                self._settings.set(name, value)
 
     def __getattr__(self, name: str) -> Any:
-        settings = vars(self).get("settings")
+        settings = vars(self).get("_settings")
         if settings is None or name not in settings.fields:
             raise AttributeError(f"{type(self).__name__} has no attribute `{name}`.")
         return settings.values[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        settings = vars(self).get("settings")
+        settings = vars(self).get("_settings")
         if settings is not None and name in settings.fields:
             settings.set(name, value)
         else:
             super().__setattr__(name, value)
 
     @property
+    def _rate_source(self) -> Any:
+        return internals.rate_source(self)
+
+    @property
+    def _is_scheduled(self) -> bool:
+        return not isinstance(self._rate_source, keras.Variable)
+
+    def _replace_rate(self, source: Any) -> None:
+        internals.replace_rate_source(self, source)
+        if wrapped := getattr(self, "optimizer", None):
+            wrapped._replace_rate(source)
+
+    @property
     def learning_rate(self) -> Any:
         """The current rate. A schedule counts updates, not accumulated batches."""
-        source = self.rate_source
-        if isinstance(source, keras.optimizers.schedules.LearningRateSchedule):
-            return source(self.iterations)
-        return source if isinstance(source, keras.Variable) else source()
+        if isinstance(self._rate_source, keras.optimizers.schedules.LearningRateSchedule):
+            return self._rate_source(self.iterations)
+        return self._rate_source() if self._is_scheduled else self._rate_source
 
     @learning_rate.setter
     def learning_rate(self, rate: LearningRate) -> None:
         if callable(rate):
-            if self.is_wrapped:
+            if self._is_wrapped:
                 raise ValueError("Set a schedule on the wrapper, not on the optimizer inside it.")
-            if self.has_stepped:
+            if self._has_stepped:
                 raise ValueError(
                     "`learning_rate` can't become a schedule after the first step, which has been "
                     "compiled without it. Give it to a new optimizer's constructor."
                 )
-            self.replace_rate_source(rate)
-        elif not isinstance(self.rate_source, keras.Variable):
+            self._replace_rate(rate)
+        elif self._is_scheduled:
             raise TypeError(
                 "This optimizer follows a schedule, so its `learning_rate` can't be set. "
                 "Construct it with a number instead."
             )
         elif _is_traced(rate):
-            self.rate_source.assign(rate)
+            self._rate_source.assign(rate)
         else:
-            self.settings.typed_rate = _RATE.check("learning_rate", rate)
-            self.rate_source.assign(as_tensor(self.settings.typed_rate, self.rate_source.dtype))
+            rate = self._settings.typed_rate = _RATE.check("learning_rate", rate)
+            self._rate_source.assign(backend.as_tensor(rate, self._rate_source.dtype))
 
-    def rate_as_typed(self) -> float:
+    def _rate_as_typed(self) -> float:
         """0.01 rather than 0.009999999776, unless the variable has been assigned directly."""
-        stored = ops.convert_to_numpy(self.rate_source)
-        if stored == np.asarray(self.settings.typed_rate, stored.dtype):
-            return self.settings.typed_rate
+        stored = ops.convert_to_numpy(self._rate_source)
+        if stored == np.asarray(self._settings.typed_rate, stored.dtype):
+            return self._settings.typed_rate
         return float(str(stored))
 
-    def widen_learning_rate(self, dtype: str) -> None:
+    def _describe_rate(self) -> str:
+        if not self._is_scheduled:
+            return repr(self._rate_as_typed())
+        try:
+            return json.dumps(self._rate_source.get_config(), sort_keys=True, default=str)
+        except (AttributeError, NotImplementedError):
+            return type(self._rate_source).__name__
+
+    def _widen_learning_rate(self, dtype: str) -> None:
         """Keep the rate as precise as the weights, whatever Keras's `floatx`."""
-        source = self.rate_source
-        if isinstance(source, keras.Variable) and dtype_of(source) not in (dtype, "float64"):
-            value = as_tensor(self.rate_as_typed(), dtype)
-            self.replace_rate_source(self.new_variable("learning_rate", value))
+        if not self._is_scheduled and dtype_of(self._rate_source) not in (dtype, "float64"):
+            value = backend.as_tensor(self._rate_as_typed(), dtype)
+            self._replace_rate(internals.new_variable("learning_rate", value))
 
     def get_config(self) -> dict[str, Any]:
         config = {"name": self.name, "learning_rate": super().get_config()["learning_rate"]}
-        if isinstance(self.rate_source, keras.Variable):
-            config["learning_rate"] = self.rate_as_typed()
-        values = {name: self.settings.values[name] for name in self.fields}
+        if not self._is_scheduled:
+            config["learning_rate"] = self._rate_as_typed()
+        values = {name: self._settings.values[name] for name in self._declared_fields}
         return config | {k: list(x) if isinstance(x, tuple) else x for k, x in values.items()}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
         optimizer = super().from_config(dict(config), custom_objects)
-        optimizer.is_copy = True
+        optimizer._is_copy = True
         return optimizer
+
+
+class CommonSettings(Configurable, keyword_only=True):
+    """The arguments that all optimizers take, and the words for those that many take.
+
+    Args:
+        learning_rate: A number, a `LearningRateSchedule`, or a function without arguments. η in
+            the equations.
+        beta_1: How much of the running average of the gradient remains after each update.
+        beta_2: How much of the running average of the squared gradient remains after each update.
+        epsilon: A small number that keeps a denominator from 0.
+        epsilon_in_root: Whether to divide by √(v + ε) instead of √v + ε.
+        momentum: How much of the last step carries over into the next.
+        nesterov: Whether the momentum looks one step ahead.
+        lazy: Whether to leave an embedding's rows, and their state, alone while they have no
+            gradient.
+        weight_decay: Each update also takes about learning_rate × weight_decay of each weight. λ
+            in the equations.
+        exclude_from_weight_decay: Patterns for the variables or layers that don't decay, such as
+            `["bias", "gamma"]`.
+        clipnorm: Scale each variable's gradient down to at most this norm.
+        clipvalue: Clip each number in a gradient to plus or minus this.
+        global_clipnorm: Scale all gradients down together to at most this norm.
+        use_ema: Whether to keep a running average of the weights, which `fit` leaves in the model.
+        ema_momentum: How much of that average remains after each update.
+        ema_overwrite_frequency: Set the weights to that average once in this many updates.
+        loss_scale_factor: Multiply the loss by this, and divide the gradients by it.
+        gradient_accumulation_steps: Make one update from the mean gradient of this many batches.
+        fuse: On TensorFlow, whether to compile the rule with XLA.
+        name: The prefix of the optimizer's variables.
+    """
+
+    _: KW_ONLY
+    weight_decay: float | None = number(None, neutral=0.0, fixed_at="never")
+    exclude_from_weight_decay: Any = patterns()
+    clipnorm: float | None = number(None, POSITIVE, neutral=math.inf, fixed_at="step")
+    clipvalue: float | None = number(None, POSITIVE, neutral=math.inf, fixed_at="step")
+    global_clipnorm: float | None = number(None, POSITIVE, neutral=math.inf, fixed_at="step")
+    use_ema: bool = flag(False)
+    ema_momentum: float = number(0.99, "[0, 1]")
+    ema_overwrite_frequency: int | None = number(None, "[1, inf)", whole=True, fixed_at="step")
+    loss_scale_factor: float | None = number(None, POSITIVE, neutral=1.0, fixed_at="step")
+    gradient_accumulation_steps: int | None = size(None, minimum=2)
+    fuse: bool = flag(True)
 
 
 def _is_traced(value: Any) -> bool:

@@ -6,8 +6,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from . import backend
-from .backend import Tensor
+from .backend import Tensor, backend
 
 
 def inner_optimizer(optimizer: Any) -> Any:
@@ -21,6 +20,12 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     An overflow on any replica or worker lowers the scale on all of them, and the inner
     optimizer's hyperparameters can be read and set through the wrapper.
+
+    Args:
+        inner_optimizer: The optimizer that does the updating.
+        *args: As for Keras's wrapper: `initial_scale`, the first factor on the loss, and
+            `dynamic_growth_steps`, the steps without an overflow after which it doubles.
+        **kwargs: The same by name, and `name`.
     """
 
     def __init__(self, inner_optimizer: Any, *args: Any, **kwargs: Any) -> None:
@@ -34,7 +39,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         return ops.equal(backend.sum_over_replicas(overflows), 0)
 
     def _inner_fields(self) -> set[str]:
-        settings = getattr(vars(self).get("inner_optimizer"), "settings", None)
+        settings = getattr(vars(self).get("inner_optimizer"), "_settings", None)
         return set(settings.fields if settings else ())
 
     def __getattr__(self, name: str) -> Any:

@@ -1,38 +1,24 @@
-"""The base class of every kopt optimizer."""
+"""The base class of every kopt optimizer: the Keras face of a rule."""
 
 import functools
-import math
+import warnings
 from collections.abc import Hashable, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import keras
+import numpy as np
 from keras import ops
 
-from . import averages, backend, saving, selection
-from .backend import Tensor, Variable
-from .configurable import Configurable
-from .engine import SUM, Engine
-from .layout import Kind
-from .rules import Hyperparameters, State, Update
-from .settings import POSITIVE, flag, number, patterns, size
-
-
-class _CommonSettings(Configurable, keyword_only=True):
-    """The arguments that every Keras optimizer takes, and two of kopt's own."""
-
-    _: KW_ONLY
-    weight_decay: float | None = number(None, neutral=0.0, fixed_at="never")
-    exclude_from_weight_decay: Any = patterns()
-    clipnorm: float | None = number(None, POSITIVE, neutral=math.inf, fixed_at="step")
-    clipvalue: float | None = number(None, POSITIVE, neutral=math.inf, fixed_at="step")
-    global_clipnorm: float | None = number(None, POSITIVE, neutral=math.inf, fixed_at="step")
-    use_ema: bool = flag(False)
-    ema_momentum: float = number(0.99, "[0, 1]")
-    ema_overwrite_frequency: int | None = number(None, "[1, inf)", whole=True, fixed_at="step")
-    loss_scale_factor: float | None = number(None, POSITIVE, neutral=1.0, fixed_at="step")
-    gradient_accumulation_steps: int | None = size(None, minimum=2)
-    fuse: bool = flag(True)
+from . import saving, selection
+from .backend import Tensor, Variable, backend, dtype_of
+from .backend import keras_internals as internals
+from .configurable import CommonSettings
+from .engine.averages import AVERAGE
+from .engine.buckets import Traits
+from .engine.memory import SUM, Arrays, to_array
+from .engine.step import Engine
+from .rules import Hyperparameters, Rule, State, Update, decayed
 
 
 @dataclass
@@ -40,11 +26,11 @@ class _BeforeBuild:
     """What waits for `build`. As plain attributes, Keras would take these for optimizer state."""
 
     excluded: list[Variable] = field(default_factory=list)
-    loaded: saving.Arrays = field(default_factory=dict)
-    progress_before_loading: saving.Arrays = field(default_factory=dict)
+    loaded: Arrays = field(default_factory=dict)
+    progress_before_loading: Arrays = field(default_factory=dict)
 
 
-class Optimizer(_CommonSettings):
+class Optimizer(CommonSettings):
     """A Keras optimizer made from a pure update rule.
 
     A subclass declares its hyperparameters with `number` and `flag`, and writes `init` and `rule`.
@@ -68,7 +54,7 @@ class Optimizer(_CommonSettings):
     keeps_average: ClassVar[bool] = False
     rate_range: ClassVar[tuple[float, float]] = (1e-4, 1e-1)
 
-    first_rate = ""
+    _first_rate = ""
     _is_loss_scaled = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -85,7 +71,7 @@ class Optimizer(_CommonSettings):
         return State()
 
     def rule(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
-        """The step to subtract from the weights, and the new state."""
+        """From the gradient `g`, the step to subtract from the weights `w`, and the new state."""
         raise NotImplementedError(f"{type(self).__name__} must define `rule`.")
 
     def plan(self, variables: Sequence[Variable]) -> Sequence[Hashable]:
@@ -112,15 +98,23 @@ class Optimizer(_CommonSettings):
         """Like `rule`: the step back to the weights at which gradients are taken."""
         raise NotImplementedError
 
-    def full_step(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
-        """The rule, with the cautious mask and decoupled weight decay."""
-        step, state = self.rule(g, w, state, h)
-        if getattr(self, "cautious", False):
-            agrees = ops.cast(ops.sign(step) * ops.sign(g) > 0, backend.dtype_of(step))
-            step = step * agrees / ops.maximum(ops.mean(agrees), 1e-3)
-        if h.decays and not self.applies_weight_decay:
-            step = step + h.learning_rate * h.weight_decay * w
-        return step, state
+    def _as_rule(self) -> Rule:
+        """The algorithm as a value. Whatever wraps a rule overrides this."""
+        return Rule(
+            init=self.init,
+            step=self.rule,
+            plan=self.plan,
+            init_shared=self.init_shared,
+            measure=self.measure,
+            share=self.share,
+            to_average=self.to_average,
+            to_training=self.to_training,
+            elementwise=self.elementwise,
+            rests_without_gradient=self.rests_without_gradient,
+            applies_weight_decay=self.applies_weight_decay,
+            keeps_average=self.keeps_average,
+            lazy=self._settings.values.get("lazy", False),
+        )
 
     # What Keras and users call.
 
@@ -129,127 +123,152 @@ class Optimizer(_CommonSettings):
         return _BeforeBuild()
 
     @property
-    def algorithm(self) -> str:
+    def _algorithm_name(self) -> str:
         return type(self).__name__
 
-    @property
-    def is_lazy(self) -> bool:
-        return getattr(self, "lazy", False)
-
-    def select(self, argument: str, variables: Sequence[Variable]) -> set[int]:
+    def _select_variables(self, argument: str, variables: Sequence[Variable]) -> set[int]:
         """The positions that a `patterns` field names."""
         paths = [selection.path_of(v) for v in variables]
         # A saved pattern was checked once, and may name a layer that has been frozen since.
-        return selection.select(argument, self.settings.values[argument], paths, not self.is_copy)
+        return selection.select(argument, self._settings.values[argument], paths, not self._is_copy)
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:  # type: ignore[misc]
-        """Add variables, or names of variables or layers, to those that don't decay."""
+        """Add to the variables that don't decay, before the optimizer is built.
+
+        Args:
+            var_list: Variables.
+            var_names: Patterns for the names of variables or layers.
+        """
         if self.built:
             raise ValueError("Call `exclude_from_weight_decay` before the optimizer is built.")
         if isinstance(var_names, str):
             var_names = [var_names]
-        known = self.settings.values["exclude_from_weight_decay"]
-        self.settings.set("exclude_from_weight_decay", [*known, *(var_names or ())])
+        known = self._settings.values["exclude_from_weight_decay"]
+        self._settings.set("exclude_from_weight_decay", [*known, *(var_names or ())])
         self._waiting.excluded += var_list or ()
 
     def build(self, variables: Sequence[Variable]) -> None:
+        """Create the state for these variables."""
         if self.built:
             return
-        variables = list(variables)
+        variables, rule = list(variables), decayed(self._as_rule())
         self._name_excluded_variables(variables)
-        excluded = self.select("exclude_from_weight_decay", variables)
+        excluded = self._select_variables("exclude_from_weight_decay", variables)
         # Outside TensorFlow, only its name tells that a variable is read by rows.
-        kinds = [
-            Kind(plan, i not in excluded, self.is_lazy and v.name == "embeddings")
-            for i, (v, plan) in enumerate(zip(variables, self.plan(variables), strict=True))
+        traits = [
+            Traits(plan, i not in excluded, rule.lazy and v.name == "embeddings")
+            for i, (v, plan) in enumerate(zip(variables, rule.plan(variables), strict=True))
         ]
-        self.settings.reach("build")
-        with backend.eagerly():
-            engine = self._engine = Engine(self, variables, kinds)
-            self.widen_learning_rate(engine.dtype)
-            self.first_rate = self.first_rate or saving.describe_rate(self)
-            self.settings.on_change = engine.refresh_numbers
-            extras = [[e.get(name) for e in engine.extras] for name in (averages.AVERAGE, SUM)]
-            self.adopt(variables, *extras)
-            if self._waiting.loaded and not saving.restore(self, engine, self._waiting.loaded):
+        self._settings.reach("build")
+        with backend.eagerly(), keras.name_scope(self.name, caller=self):
+            calls = internals.call_counter(self)
+            self._engine = Engine(rule, self._settings, variables, traits, calls)
+            memory = self._engine.memory
+            extras = [[x.get(name) for x in memory.extras] for name in (AVERAGE, SUM)]
+            internals.record_build(self, variables, memory.variables, *extras)
+            self._widen_learning_rate(memory.dtype)
+            self._first_rate = self._first_rate or self._describe_rate()
+            self._settings.on_change = memory.refresh_numbers
+            try:
+                if self._waiting.loaded:
+                    saving.restore(memory, self._waiting.loaded)
+            except saving.MisfitError as reason:
+                self._start_afresh(reason)
                 self._set_progress(self._waiting.progress_before_loading)
         self._waiting = _BeforeBuild()
 
     def _name_excluded_variables(self, variables: list[Variable]) -> None:
         """Turn excluded variables into patterns, which can be saved."""
-        keys = {self.key(v) for v in self._waiting.excluded}
+        keys = {internals.key(self, v) for v in self._waiting.excluded}
         paths = [selection.path_of(v) for v in variables]
-        found = [i for i, v in enumerate(variables) if self.key(v) in keys]
+        found = [i for i, v in enumerate(variables) if internals.key(self, v) in keys]
         self.exclude_from_weight_decay(var_names=[selection.pattern_for(i, paths) for i in found])
 
-    def _begin_step(self) -> None:
-        self.settings.reach("step")
-        self.has_stepped = True
+    def _begin_step(self, variables: Sequence[Variable]) -> None:
+        self.build(variables)
+        self._settings.reach("step")
+        self._has_stepped = True
+
+    def _on_every_copy(self, update: Any, *args: Any) -> None:
+        backend.on_every_copy(internals.call_counter(self), update, *args)
 
     @backend.unrecorded
     def apply(self, grads: Sequence[Tensor], trainable_variables: Any = None) -> None:
-        """Update the variables from their gradients; `None` leaves a variable as it is."""
+        """Take one step.
+
+        Args:
+            grads: A gradient for each variable; `None` leaves a variable as it is.
+            trainable_variables: By default, those that the optimizer was built for.
+        """
         if len(grads) == 0:
             return
         if trainable_variables is None and not self.built:
             raise ValueError("Pass the variables too, or call `build(variables)` first.")
-        variables = list(
-            self.model_variables if trainable_variables is None else trainable_variables
-        )
+        variables = list(trainable_variables or internals.trained_by(self))
         if len(grads) != len(variables):
             raise ValueError(f"Received {len(grads)} gradients for {len(variables)} variables.")
-        self.build(variables)
-        self._begin_step()
+        self._begin_step(variables)
+        grads, variables = internals.without_missing(self, grads, variables)
         found: dict[int, Tensor] = {}
-        for gradient, variable in self.trainable_pairs(grads, variables):
-            position = self.position(variable)
+        for position, g, v in zip(
+            internals.positions(self, variables), grads, variables, strict=True
+        ):
             if position in found:
-                gradient = sum(backend.dense(g, variable) for g in (gradient, found[position]))
-            found[position] = gradient
-        self.on_every_copy(self._step, backend.sum_over_replicas(found))
+                g = backend.dense(g, v) + backend.dense(found[position], v)
+            found[position] = g
+        self._on_every_copy(self._step, backend.sum_over_replicas(found))
 
     def _step(self, gradients: dict[int, Tensor]) -> None:
+        def step() -> None:
+            self._engine.step(gradients, self.learning_rate)
+
         if self._is_loss_scaled and backend.replica_count() > 1:
             # Keras's `LossScaleOptimizer` only looks for an overflow on the first replica.
-            finite = backend.all_finite(list(gradients.values()))
-            ops.cond(finite, lambda: self._engine.step(gradients), lambda: None)
+            ops.cond(backend.all_finite(list(gradients.values())), step, lambda: None)
         else:
-            self._engine.step(gradients)
+            step()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "loss_scale_factor" and "settings" in vars(self):
+        if name == "loss_scale_factor" and "_settings" in vars(self):
             # A loss-scaling wrapper clears this on its inner optimizer, and leaves no other sign.
             self._is_loss_scaled = value is None
         super().__setattr__(name, value)
 
     @backend.unrecorded
     def update_step(self, gradient: Tensor, variable: Variable, learning_rate: Any) -> None:
-        """Run the rule, with weight decay, on one variable. Only `apply` counts the update."""
-        self.build([variable])
-        self._begin_step()
-        self._engine.update_one(self.position(variable), gradient, learning_rate)
+        """Run the rule, with weight decay, on one variable. Only `apply` counts the update.
+
+        Args:
+            gradient: The variable's gradient.
+            variable: The variable to update.
+            learning_rate: The rate for this update.
+        """
+        self._begin_step([variable])
+        self._engine.update_one(internals.positions(self, [variable])[0], gradient, learning_rate)
 
     def scale_loss(self, loss: Tensor) -> Tensor:
-        if not (self.built and self.settings.is_on("loss_scale_factor")):
+        if not (self.built and self._settings.is_on("loss_scale_factor")):
             return super().scale_loss(loss)
-        index = list(self.settings.numbers()).index("loss_scale_factor")
-        return loss * ops.cast(backend.read(self._engine.numbers)[index], backend.dtype_of(loss))
+        index = list(self._settings.numbers()).index("loss_scale_factor")
+        return loss * ops.cast(backend.read(self._engine.memory.numbers)[index], dtype_of(loss))
 
     @backend.unrecorded
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
-        """Put the averaged weights, if there are any, into the model. `fit` ends with this."""
+        """Put the averaged weights, if any, into `var_list`, as `fit` does last."""
         if self.built and (self.use_ema or self.keeps_average):
-            self.on_every_copy(lambda: self._engine.finalize([*map(self.position, var_list)]))
+            self._on_every_copy(self._engine.finalize, internals.positions(self, var_list))
 
     @backend.unrecorded
     def swap_weights(self, averaged: bool, var_list: Sequence[Variable] | None = None) -> None:
-        """Move a Schedule-Free model to its averaged or its training weights, if not there yet."""
+        """Move a Schedule-Free model to its averaged or its training weights, if not there yet.
+
+        Args:
+            averaged: True for the weights to evaluate, and False for those to train.
+            var_list: The variables to move; all by default.
+        """
         if self.built and self.keeps_average:
-            positions = [
-                *map(self.position, self.model_variables if var_list is None else var_list)
-            ]
-            rule = self.to_average if averaged else self.to_training
-            self.on_every_copy(lambda: self._engine.move(rule, positions))
+            variables = internals.trained_by(self) if var_list is None else var_list
+            self._on_every_copy(self._engine.swap, averaged, internals.positions(self, variables))
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()
@@ -259,43 +278,51 @@ class Optimizer(_CommonSettings):
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         super().set_weights(weights)
-        self._engine.refresh_numbers()
+        self._settings.on_change()
 
     def save_own_variables(self, store: Any) -> None:
-        state = self._waiting.loaded or saving.export_state(
-            self, self._engine if self.built else None
-        )
-        for name, array in (state | saving.export_progress(self)).items():
+        first_rate = self._first_rate or self._describe_rate()
+        memory = self._engine.memory if self.built else None
+        state = self._waiting.loaded or saving.export(self._algorithm_name, first_rate, memory)
+        for name, array in (state | self._export_progress()).items():
             store[name] = array
 
     def load_own_variables(self, store: Any) -> None:
+        # A wrapper has loaded its inner optimizer's variables by position, the numbers among them.
+        self._settings.on_change()
+        try:
+            if arrays := saving.read(store, self._algorithm_name):
+                self._resume_from(arrays)
+        except saving.MisfitError as reason:
+            self._start_afresh(reason)
+
+    def _resume_from(self, arrays: Arrays) -> None:
+        first_rate = saving.header_of(arrays)["first_rate"]
+        # A new optimizer at another rate is there to fine-tune, and old progress would undo that.
+        if not (self.built or self._is_copy) and first_rate != self._describe_rate():
+            raise saving.MisfitError(
+                "it began at another learning rate. To resume anyway, `build` it first"
+            )
         if self.built:
-            # A wrapper loads its inner optimizer's variables by position, these among them.
-            self._engine.refresh_numbers()
-        arrays = saving.read_store(self, store)
-        if arrays is None or (self.built and not saving.restore(self, self._engine, arrays)):
-            return
-        if not self.built:
+            saving.restore(self._engine.memory, arrays)
+        else:
             self._waiting.loaded = arrays
-            self._waiting.progress_before_loading = saving.export_progress(self)
+            self._waiting.progress_before_loading = self._export_progress()
+        self._first_rate = first_rate
         self._set_progress(arrays)
 
-    def _set_progress(self, arrays: saving.Arrays) -> None:
-        self.call_counter.assign(arrays["calls"])
-        if "learning_rate" in arrays and isinstance(self.rate_source, keras.Variable):
+    def _start_afresh(self, reason: Exception) -> None:
+        message = f"{self._algorithm_name} starts afresh instead of from the saved state: {reason}."
+        warnings.warn(message, stacklevel=2)
+
+    def _export_progress(self) -> Arrays:
+        arrays = {"calls": to_array(internals.call_counter(self))}
+        if not self._is_scheduled:
+            # As typed, so that it loads exactly before `build` has chosen the rate's dtype.
+            arrays["learning_rate"] = np.array(self._rate_as_typed())
+        return arrays
+
+    def _set_progress(self, arrays: Arrays) -> None:
+        internals.call_counter(self).assign(arrays["calls"])
+        if "learning_rate" in arrays and not self._is_scheduled:
             self.learning_rate = float(arrays["learning_rate"])
-
-
-class MomentumMethod(Optimizer, keyword_only=True):
-    """An optimizer that can be `cautious` (Liang et al., 2024).
-
-    A cautious step leaves out the weights whose step and gradient disagree in sign, and divides
-    the rest by the share that agree, or by 0.001 if that is more.
-    """
-
-    _: KW_ONLY
-    cautious: bool = flag(False)
-
-    @property
-    def elementwise(self) -> bool:
-        return not self.cautious

@@ -1,11 +1,12 @@
-"""What an update rule is written with: its state, its hyperparameters and a little algebra."""
+"""What a rule is, and what it is written with: state, hyperparameters and a little algebra."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from keras import ops
 
-from .backend import Tensor
+from .backend import Tensor, Variable
 
 
 class State(dict[str, Tensor]):
@@ -31,6 +32,10 @@ class Hyperparameters:
         t: The number of this update, from 1.
         plan: What the optimizer's `plan` chose for this variable.
         shared: The state that belongs to all variables together.
+
+    Args:
+        numbers: The attributes that are numbers, by name. The base class makes this object.
+        count: `t` as an integer.
     """
 
     def __init__(
@@ -48,6 +53,42 @@ class Hyperparameters:
     def every(self, period: Tensor, after: int = 0) -> Tensor:
         """Whether t - after is a multiple of the period."""
         return ops.equal((self._count - after) % ops.cast(period, "int32"), 0)
+
+
+Step: TypeAlias = Callable[[Tensor, Tensor, State, Hyperparameters], Update]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """An algorithm as a value: the methods and attributes that `Optimizer` describes.
+
+    A wrapper is a function from a rule to a rule. It replaces what it changes, and keeps the rest.
+    """
+
+    init: Callable[[Tensor, Hyperparameters], State]
+    step: Step
+    plan: Callable[[Sequence[Variable]], Sequence[Hashable]]
+    init_shared: Callable[[Hyperparameters], State]
+    measure: Callable[[Tensor, Tensor, State, Hyperparameters], State]
+    share: Callable[[State, Hyperparameters], State]
+    to_average: Step
+    to_training: Step
+    elementwise: bool
+    rests_without_gradient: bool
+    applies_weight_decay: bool
+    keeps_average: bool
+    lazy: bool
+
+
+def decayed(rule: Rule) -> Rule:
+    """The rule with decoupled weight decay, unless it has its own."""
+
+    def step(g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
+        step, state = rule.step(g, w, state, h)
+        return step + h.learning_rate * h.weight_decay * w if h.decays else step, state
+
+    own = rule.applies_weight_decay
+    return rule if own else replace(rule, step=step, applies_weight_decay=True)
 
 
 def lerp(new: Tensor, old: Tensor, beta: Tensor) -> Tensor:
@@ -80,14 +121,28 @@ def over_root(x: Tensor, v: Tensor, epsilon: Tensor, in_root: bool = False) -> T
     return ratio(x, ops.sqrt(v + epsilon) if in_root else ops.sqrt(v) + epsilon)
 
 
+def moments(g: Tensor, state: State, beta_1: Tensor, beta_2: Tensor) -> State:
+    """Adam's running averages after the gradient g: m of g, and v of g²."""
+    return State(m=lerp(g, state.m, beta_1), v=lerp(g * g, state.v, beta_2))
+
+
+def adam_direction(
+    m: Tensor, v: Tensor, beta_1: Tensor, beta_2: Tensor, h: Hyperparameters, in_root: bool = False
+) -> Tensor:
+    """m̂ / (√v̂ + ε), or m̂ / √(v̂ + ε), where x̂ = x / (1 - βᵗ) and ε is `h.epsilon`."""
+    return over_root(debias(m, beta_1, h.t), debias(v, beta_2, h.t), h.epsilon, in_root)
+
+
 def norm(x: Tensor) -> Tensor:
+    """√Σ x²."""
     return ops.sqrt(ops.sum(x * x))
 
 
 def rms(x: Tensor) -> Tensor:
+    """√mean(x²)."""
     return ops.sqrt(ops.mean(x * x))
 
 
 def zeros(w: Tensor, *names: str) -> State:
-    """State that starts at 0, in the shape of `w`."""
+    """State under these `names` that starts at 0, in the shape of `w`."""
     return State({name: ops.zeros_like(w) for name in names})

@@ -38,7 +38,7 @@ def select(
     for pattern in patterns:
         found = matches(pattern, paths)
         if strict and not found:
-            shown = ", ".join(paths[:20]) + ", ..." * (len(paths) > 20)
+            shown = ", ".join(paths) if len(paths) <= 20 else ", ".join([*paths[:20], "..."])
             raise ValueError(f"`{argument}`: {pattern!r} matches no trainable variable of {shown}")
         selected |= found
     return selected

@@ -11,6 +11,7 @@ import numpy as np
 NON_NEGATIVE = "[0, inf)"
 POSITIVE = "(0, inf)"
 FRACTION = "[0, 1)"
+_CLIPS = ("clipnorm", "clipvalue", "global_clipnorm")
 
 Stage = Literal["build", "step", "never"]
 
@@ -74,11 +75,16 @@ def number(
         return int(x) if whole else x
 
     expected = f"{'an integer' if whole else 'a number'} in {within}"
-    return Field(default, expected + " or None" * optional, parse, True, neutral, fixed_at)
+    expected += " or None" if optional else ""
+    return Field(default, expected, parse, True, neutral, fixed_at)
 
 
 def flag(default: bool) -> Any:
-    """Declare a switch. The rule reads it from `self`, and it is fixed once built."""
+    """Declare a switch. The rule reads it from `self`, and it is fixed once built.
+
+    Args:
+        default: Its value when none is given.
+    """
 
     def parse(value: Any) -> bool:
         if value not in (True, False):
@@ -95,7 +101,12 @@ def constant(default: float | None, within: str, whole: bool = False) -> Any:
 
 
 def size(default: int | None, minimum: int = 1) -> Any:
-    """Declare a `constant` that counts something."""
+    """Declare a count that shapes the state or the program. It is fixed once built.
+
+    Args:
+        default: Its value when none is given. If this is `None`, the count is optional.
+        minimum: The lowest valid value.
+    """
     return constant(default, f"[{minimum}, inf)", whole=True)
 
 
@@ -122,9 +133,8 @@ class Settings:
         self.on_change: Callable[[], None] = lambda: None
         self._fixed: dict[str, bool] = {}
         self.typed_rate: Any = None
-        for name, value in (
-            {k: field.default for k, field in fields.items()} | dict(given)
-        ).items():
+        defaults = {name: field.default for name, field in fields.items()}
+        for name, value in (defaults | dict(given)).items():
             self.set(name, value)
 
     def set(self, name: str, value: Any) -> None:
@@ -135,11 +145,8 @@ class Settings:
         value = self.fields[name].check(name, value)
         if name in self._fixed and value != self.values[name]:
             self._refuse_new_structure(name, value)
-        clips = {
-            key: limit
-            for key in ("clipnorm", "clipvalue", "global_clipnorm")
-            if (limit := value if key == name else self.values.get(key)) is not None
-        }
+        limits = {key: (self.values | {name: value}).get(key) for key in _CLIPS}
+        clips = {key: limit for key, limit in limits.items() if limit is not None}
         if len(clips) > 1:
             raise ValueError(f"Only one kind of clipping can be set. Received: {clips}")
         self.values[name] = value
@@ -166,6 +173,10 @@ class Settings:
     def is_on(self, name: str) -> bool:
         """Whether the compiled step makes use of this number."""
         return self._fixed.get(name, self.fields[name].is_on(self.values[name]))
+
+    def is_read(self, name: str) -> bool:
+        """Whether a rule gets this number as a tensor, and not as None."""
+        return self.is_on(name) or self.fields[name].fixed_at == "never"
 
     def numbers(self) -> dict[str, float]:
         """Every hyperparameter, as it stands in the vector that the compiled step reads."""

@@ -1,6 +1,7 @@
 import os
 import shutil
 
+import hypothesis
 import pytest
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
@@ -9,7 +10,11 @@ os.environ.pop("MLFLOW_TRACKING_URI", None)
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
+hypothesis.settings.load_profile("seeded")
+
 # The tests compile thousands of tiny programs, and run each a few times, in parallel processes.
+# `make references` sets XLA_FLAGS to nothing, which leaves XLA as users have it.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -17,9 +22,9 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 @pytest.fixture(scope="session")
 def empty_database(tmp_path_factory):
-    from kopt.experiments.tracking import Store
+    from kopt.experiments.storage.client import Client
 
-    return Store(f"sqlite:///{tmp_path_factory.mktemp('template')}/mlflow.db").file
+    return Client(f"sqlite:///{tmp_path_factory.mktemp('template')}/mlflow.db").file
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from kopt.experiments import cli
+from support.catalogue import NAMES
 from support.lab import ROOT
 from typer.testing import CliRunner
 
@@ -22,7 +23,12 @@ def examples(page):
     return re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
+def case(page):
+    is_slow = page.name in ("writing.md", "comparing.md", "guide.md")
+    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] if is_slow else [])
+
+
+@pytest.mark.parametrize("page", [case(page) for page in PAGES if examples(page)])
 def test_examples_run(page, folder, monkeypatch):
     monkeypatch.syspath_prepend(folder)
     names = {"__name__": "__main__"}
@@ -48,7 +54,7 @@ def test_links_lead_somewhere(page):
 def test_the_reference_table_has_every_optimizer_and_its_true_defaults():
     text = (ROOT / "docs" / "optimizers.md").read_text()
     rows = dict(re.findall(r"^\| `(\w+)` \|[^|\n]*\|[^|\n]*\| `(.*?)` \|", text, re.MULTILINE))
-    assert sorted(rows) == sorted(kopt.algorithms.__all__)
+    assert sorted(rows) == sorted(NAMES)
     for name, defaults in rows.items():
         assert eval(f"dict({defaults})").items() <= getattr(kopt, name)().get_config().items()
 
@@ -66,6 +72,7 @@ def test_the_table_of_differences_is_what_its_script_prints():
     assert table in (ROOT / "docs" / "switching.md").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["linear", "mlp", "cnn"])
 def test_mnist1d_reaches_its_published_accuracy(kind):
     suite = runpy.run_path(str(ROOT / "benchmarks" / "suite.py"))

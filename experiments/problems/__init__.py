@@ -52,7 +52,7 @@ def load(problem: Any, data_dir: str | Path | None = None, **table_options: Any)
     if data_dir is not None and not name.startswith("fashion-"):
         raise KoptError("--data-dir is for the Fashion-MNIST problems only.")
     if name.endswith(TABLE_SUFFIXES):
-        return importlib.import_module(".table", __name__).problem(Path(text), **given)
+        return importlib.import_module(".tables.table", __name__).problem(Path(text), **given)
     if given:
         raise KoptError(f"--{next(iter(given))} is for data files only.")
     if not text:
@@ -60,9 +60,8 @@ def load(problem: Any, data_dir: str | Path | None = None, **table_options: Any)
     if name in BUILT_IN:
         module, function, arguments, _ = BUILT_IN[name]
         options = {"data_dir": Path(data_dir)} if data_dir else {}
-        found = getattr(importlib.import_module(f".{module}", __name__), function)(
-            *arguments, **options
-        )
+        make = getattr(importlib.import_module(f".builtin.{module}", __name__), function)
+        found = make(*arguments, **options)
         found.name = name
         return found
     return _from_file(text)

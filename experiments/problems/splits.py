@@ -173,6 +173,7 @@ class Stream:
 
 
 def _dense_parts(x: Any) -> list[Any]:
-    import tensorflow as tf
-
-    return tf.nest.flatten(x, expand_composites=True)
+    """The tensors that a ragged or a sparse one is made of."""
+    if hasattr(x, "nested_row_splits"):
+        return [x.flat_values, *x.nested_row_splits]
+    return [x.indices, x.values, x.dense_shape] if hasattr(x, "dense_shape") else [x]

@@ -2,53 +2,37 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib import ticker
 from matplotlib.animation import PillowWriter
 from matplotlib.figure import Figure
 
-from .. import palette
-from ..problems.surfaces import Surface
-from . import figures
-
-if TYPE_CHECKING:
-    from .. import paths
+from ..problems.builtin.surfaces import Surface, Trajectory
+from . import figures, palette
 
 _FRAMES = 50
 
 
 @figures.style
-def draw(surface: Surface, found: Sequence["paths.Path"], file: Path) -> None:
+def draw(surface: Surface, found: Sequence[Trajectory], file: Path) -> None:
     figure = Figure((11, 4.8 + 0.2 * (len(found) // 3)), layout="constrained")
     plane, history = figure.subplots(1, 2, width_ratios=(3, 2))
     left, right, bottom, top = surface.window
     x, y = np.meshgrid(np.linspace(left, right, 300), np.linspace(bottom, top, 300))
     height = surface.loss(x, y) - surface.loss(*surface.minima[0])
-    plane.contour(
-        x,
-        y,
-        height,
-        np.quantile(height, np.linspace(0.1, 1, 14) ** 2),
-        colors="#CCCCCC",
-        linewidths=0.7,
-    )
+    levels = np.quantile(height, np.linspace(0.1, 1, 14) ** 2)
+    plane.contour(x, y, height, levels, colors="#CCCCCC", linewidths=0.7)
     plane.plot(*np.transpose(surface.minima), "k*", markersize=12, zorder=9)
     plane.plot(*surface.start, "ko", zorder=9)
-    plane.set(
-        xlim=(left, right),
-        ylim=(bottom, top),
-        xlabel=surface.axes[0],
-        ylabel=surface.axes[1],
-        title=surface.title,
-    )
+    plane.set(xlim=(left, right), ylim=(bottom, top))
+    plane.set(xlabel=surface.axes[0], ylabel=surface.axes[1], title=surface.title)
 
     lines = []
     for rank, path in enumerate(found):
         style = palette.line_style(rank)
         points = np.clip(path.points, -1e6, 1e6)
-        label = figures.short(path.label, 48) + " (diverged)" * (not path.excess[-1] < 1e6)
+        label = figures.short(path.label, 48) + ("" if path.excess[-1] < 1e6 else " (diverged)")
         (line,) = plane.plot(
             *points.T, label=label, linewidth=1.3, marker="o", markersize=4, markevery=[-1], **style
         )

@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,9 +13,10 @@ import numpy as np
 from matplotlib import ticker
 from matplotlib.figure import Figure
 
-from .. import palette
+from ..analysis.leaderboard import GOOD_WITHIN, Standing
 from ..errors import KoptError
-from ..leaderboard import GOOD_WITHIN, Comparison, Standing
+from . import palette
+from .comparison import Comparison
 
 HIGHLIGHTED = 7
 _WIDTH, _COLUMNS, _GREY = 11.0, 4, "#BBBBBB"
@@ -37,9 +39,7 @@ style = matplotlib.rc_context(
 
 def short(name: str, width: int = 34) -> str:
     # A legend would drop a label that starts with an underscore.
-    return "\n".join(textwrap.wrap(name, width, max_lines=2, placeholder="…")).replace(
-        "_", " ", name.startswith("_")
-    )
+    return re.sub("^_", " ", textwrap.fill(name, width, max_lines=2, placeholder="…"))
 
 
 def _log_ticks(axis: Any, low: float, high: float) -> None:
@@ -52,11 +52,8 @@ def _log_ticks(axis: Any, low: float, high: float) -> None:
             break
     else:
         ticks = [x for x in ticker.MaxNLocator(4).tick_values(low, high) if low <= x <= high]
-    axis.set_major_locator(
-        ticker.FixedLocator(
-            ticks[:: math.ceil(len(ticks) / (4 if axis.axis_name == "x" else 5)) or 1]
-        )
-    )
+    stride = math.ceil(len(ticks) / (4 if axis.axis_name == "x" else 5)) or 1
+    axis.set_major_locator(ticker.FixedLocator(ticks[::stride]))
     axis.set_major_formatter(ticker.FormatStrFormatter("%g"))
     axis.set_minor_locator(ticker.NullLocator())
 
@@ -93,14 +90,7 @@ def _band(
     x = np.arange(losses.shape[1]) if unit is None else np.nanmedian(standing.curves(unit), axis=0)
     axes.plot(x, losses.mean(0), **line)
     if band:
-        axes.fill_between(
-            x,
-            losses.min(0),
-            losses.max(0),
-            color=line["color"],
-            alpha=0.15,
-            linewidth=0,
-        )
+        axes.fill_between(x, losses.min(0), losses.max(0), color=line["color"], alpha=0.15, lw=0)
 
 
 @style
@@ -113,15 +103,8 @@ def curves(comparison: Comparison, name: str = "val_loss") -> Figure:
     for axes, (label, unit) in zip(figure.subplots(1, 3), units.items(), strict=True):
         for rank, standing in enumerate(standings):
             if rank < HIGHLIGHTED:
-                _band(
-                    axes,
-                    standing,
-                    unit,
-                    name,
-                    label=short(standing.entry.name),
-                    zorder=30 - rank,
-                    **palette.line_style(rank),
-                )
+                title, line = short(standing.entry.name), palette.line_style(rank)
+                _band(axes, standing, unit, name, label=title, zorder=30 - rank, **line)
             else:
                 others = f"{len(standings) - HIGHLIGHTED} more" if rank == HIGHLIGHTED else None
                 _band(axes, standing, unit, name, False, label=others, color=_GREY, linewidth=0.8)
@@ -146,16 +129,8 @@ def _panels(standings: Sequence[Standing], x_label: str) -> tuple[Figure, list[A
     rows = math.ceil(len(standings) / _COLUMNS)
     height = 2.2 * rows + 0.25
     figure = Figure((_WIDTH, height))
-    grid = figure.add_gridspec(
-        rows,
-        _COLUMNS,
-        left=0.065,
-        right=0.98,
-        bottom=0.5 / height,
-        top=1 - 0.42 / height,
-        wspace=0.25,
-        hspace=0.55,
-    )
+    margins = {"left": 0.065, "right": 0.98, "bottom": 0.5 / height, "top": 1 - 0.42 / height}
+    grid = figure.add_gridspec(rows, _COLUMNS, wspace=0.25, hspace=0.55, **margins)
     panels = [figure.add_subplot(grid[i]) for i in range(len(standings))]
     for i, (axes, standing) in enumerate(zip(panels, standings, strict=True)):
         axes.set_title(short(standing.entry.name), loc="left")
@@ -172,15 +147,7 @@ def each_curve(comparison: Comparison) -> Figure:
     figure, panels = _panels(comparison.standings, "epoch")
     limits = _loss_limits(comparison)
     for axes, standing in zip(panels, comparison.standings, strict=True):
-        _band(
-            axes,
-            comparison.standings[0],
-            None,
-            band=False,
-            color="#555555",
-            linestyle=":",
-            linewidth=1,
-        )
+        _band(axes, comparison.standings[0], None, band=False, color="#555555", ls=":", lw=1)
         _band(axes, standing, None, color=palette.SAFE[0])
         _loss_axis(axes, limits)
         axes.xaxis.set_major_locator(ticker.MaxNLocator(3, integer=True))
@@ -201,7 +168,7 @@ def rates(comparison: Comparison) -> Figure | None:
     )
     for axes, standing in zip(panels, tuned, strict=True):
         tried, losses = map(np.array, standing.rates)
-        alone = len(standing.tuning[0].trial.settings) == 1
+        alone = len(standing.tuning[0].trial.tuned) == 1
         shown = np.minimum(losses, high)
         axes.plot(tried, shown, color=palette.SAFE[0], linestyle="-" if alone else "", linewidth=1)
         axes.plot(
@@ -250,13 +217,8 @@ def profile(comparisons: Sequence[Comparison]) -> Figure | None:
     for rank, (name, found) in enumerate(ratios.items()):
         share = (np.array(found)[:, None] <= factors).mean(0)
         # A small offset, so that equal lines don't hide each other.
-        axes.step(
-            factors,
-            share - 0.04 * rank / len(ratios),
-            where="post",
-            label=short(name),
-            **palette.line_style(rank),
-        )
+        share -= 0.04 * rank / len(ratios)
+        axes.step(factors, share, where="post", label=short(name), **palette.line_style(rank))
     axes.set(
         xscale="log",
         xlim=(1, end),

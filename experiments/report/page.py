@@ -8,9 +8,9 @@ import jinja2
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from .. import leaderboard, statistics
-from ..leaderboard import Comparison
+from ..analysis import leaderboard, statistics
 from . import figures, tables
+from .comparison import Comparison
 
 
 def _inline(figure: Figure | None) -> Markup:
@@ -19,20 +19,13 @@ def _inline(figure: Figure | None) -> Markup:
 
 
 def render(comparisons: Sequence[Comparison]) -> str:
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
-    )
-    template = environment.from_string(
-        (resources.files(__package__) / "page.html").read_text("utf-8")
+    source = (resources.files(__package__) / "page.html").read_text("utf-8")
+    template = jinja2.Template(
+        source, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )
     with warnings.catch_warnings():
         # The browser draws the text, with fonts of its own.
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        return template.render(
-            comparisons=comparisons,
-            figures=figures,
-            tables=tables,
-            inline=_inline,
-            statistics=statistics,
-            good_within=leaderboard.GOOD_WITHIN,
-        )
+        helpers = {"figures": figures, "tables": tables, "inline": _inline}
+        method = {"statistics": statistics, "good_within": leaderboard.GOOD_WITHIN}
+        return template.render(comparisons=comparisons, **helpers, **method)

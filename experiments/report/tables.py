@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from ..leaderboard import Comparison
+from .comparison import Comparison
 
 MISSING = "–"
 
@@ -20,21 +20,15 @@ def number(x: float, digits: int = 4) -> str:
 
 
 def percent(x: float) -> str:
-    return (
-        f"{x:+.0%}"
-        if 0.0995 <= abs(x) < 10
-        else f"{x:+.1%}"
-        if abs(x) < 10
-        else f"{number(x + 1, 2)}×"
-        if math.isfinite(x)
-        else "∞"
-    )
+    if abs(x) < 10:
+        return f"{x:+.0%}" if abs(x) >= 0.0995 else f"{x:+.1%}"
+    return f"{number(x + 1, 2)}×" if math.isfinite(x) else "∞"
 
 
 def budget(comparison: Comparison) -> str:
     study = comparison.study
     counts = {"epoch": study.epochs, "tuning trial": study.trials, "final seed": study.seeds}
-    return ", ".join(f"{n} {noun}{'s' * (n != 1)}" for noun, n in counts.items())
+    return ", ".join(f"{n} {noun}{'' if n == 1 else 's'}" for noun, n in counts.items())
 
 
 def _gap(row: dict[str, Any]) -> str:
@@ -42,13 +36,13 @@ def _gap(row: dict[str, Any]) -> str:
         return ""
     has_interval = row["gap_low"] > -1 or math.isfinite(row["gap_high"])
     interval = f" ({percent(row['gap_low'])} to {percent(row['gap_high'])})"
-    return percent(row["gap"]) + interval * has_interval
+    return percent(row["gap"]) + (interval if has_interval else "")
 
 
 def _tuned(row: dict[str, Any]) -> str:
     names = {"learning_rate": ""}
     shown = ", ".join(f"{names.get(name, f'{name} ')}{x:g}" for name, x in row["tuned"].items())
-    return (shown or "as given") + " (edge)" * bool(row["edge"])
+    return (shown or "as given") + (" (edge)" if row["edge"] else "")
 
 
 def quality(comparison: Comparison) -> list[dict[str, str]]:
@@ -110,11 +104,8 @@ def csv(comparisons: Sequence[Comparison]) -> str:
     def cell(value: Any) -> Any:
         value = json.dumps(value) if isinstance(value, dict | list) else value
         # A spreadsheet would run such a cell as a formula.
-        return (
-            f"'{value}"
-            if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value)
-            else value
-        )
+        is_formula = isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value)
+        return f"'{value}" if is_formula else value
 
     rows = [{"problem": c.study.problem, **row} for c in comparisons for row in c.rows]
     return pd.DataFrame([{name: cell(x) for name, x in row.items()} for row in rows]).to_csv(

@@ -1,11 +1,14 @@
 """A comparison in the terminal."""
 
+from pathlib import Path
+
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ..leaderboard import Comparison
+from ..records import Run
 from . import tables
+from .comparison import Comparison
 
 _STYLES = {"best": "bold green", "worse": "dim"}
 
@@ -39,3 +42,16 @@ def show(comparison: Comparison, console: Console) -> None:
     console.print(f"\n{comparison.verdict}", style="bold")
     if comparison.paste_line:
         console.print(comparison.paste_line, soft_wrap=True)
+
+
+def show_run(run: Run, saved: Path | None, console: Console) -> None:
+    result = run.result
+    console.print(f"{run.code}, MLflow run {run.id}", soft_wrap=True)
+    if result.diverged:
+        epoch = len(result.curves["val_loss"]) - 1
+        console.print(f"It diverged in epoch {epoch}. Try a lower rate.")
+    for name in sorted([*result.curves, *result.summary]):
+        if name.startswith(("train_", "val_", "test_")) and not result.diverged:
+            console.print(f"  {name:<20} {result.last(name):.4g}")
+    if saved:
+        console.print("Nothing was saved." if result.diverged else f"Saved {saved}")

@@ -2,16 +2,19 @@ from keras import ops
 
 from ..backend import Tensor
 from ..configurable import LearningRate
-from ..optimizer import MomentumMethod
-from ..rules import Hyperparameters, State, Update, debias, lerp, over_root, zeros
+from ..rules import Hyperparameters, State, Update, adam_direction, lerp, zeros
 from ..settings import FRACTION, number
+from .cautious import MomentumMethod
 
 
 class AdaBelief(MomentumMethod):
     """Adam scaled by how far gradients stray from their average (Zhuang et al., 2020).
 
-    s = β₂ s + (1 - β₂) (g - m)² + ε
-    θ = θ - η m̂ / (√ŝ + ε)
+        s = β₂ s + (1 - β₂) (g - m)² + ε
+        θ = θ - η m̂ / (√ŝ + ε)
+
+    Args:
+        beta_2: How much of the running average of (g - m)² remains after each update.
     """
 
     learning_rate: LearningRate = number(0.001)
@@ -25,5 +28,4 @@ class AdaBelief(MomentumMethod):
     def rule(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
         m = lerp(g, state.m, h.beta_1)
         s = lerp(ops.square(g - m), state.s, h.beta_2) + h.epsilon
-        step = over_root(debias(m, h.beta_1, h.t), debias(s, h.beta_2, h.t), h.epsilon)
-        return h.learning_rate * step, State(m=m, s=s)
+        return h.learning_rate * adam_direction(m, s, h.beta_1, h.beta_2, h), State(m=m, s=s)

@@ -10,10 +10,13 @@ from ..settings import FRACTION, POSITIVE, number
 class Adadelta(Optimizer):
     """Steps sized by the ratio of past steps to past gradients (Zeiler, 2012).
 
-    v = ρ v + (1 - ρ) g²
-    Δ = g √(u + ε) / √(v + ε)
-    u = ρ u + (1 - ρ) Δ²
-    θ = θ - η Δ
+        v = ρ v + (1 - ρ) g²
+        Δ = g √(u + ε) / √(v + ε)
+        u = ρ u + (1 - ρ) Δ²
+        θ = θ - η Δ
+
+    Args:
+        rho: How much of each running average remains after each update.
     """
 
     learning_rate: LearningRate = number(1.0)

@@ -15,8 +15,14 @@ class Adafactor(Optimizer):
         u = g / √(r s / mean(r))
         θ = θ - min(η, 1/√t) max(ε₂, rms(θ)) u / max(1, rms(u) / d)
 
-    A variable whose second longest axis is under `min_dim_size_to_factor` keeps all of g².
-    Without `relative_step`, the rate is η alone.
+    Args:
+        beta_2_decay: c, which sets how fast β approaches 1.
+        epsilon_1: ε₁, which is added to g².
+        epsilon_2: ε₂, the least size that a variable is taken to have.
+        clip_threshold: d, the largest root mean square of u.
+        relative_step: Whether to cap the rate at 1/√t. If not, it is η alone.
+        min_dim_size_to_factor: A variable whose second longest axis is shorter than this keeps all
+            of g².
     """
 
     learning_rate: LearningRate = number(0.001)

@@ -8,8 +8,11 @@ from ..settings import flag, number
 class Adagrad(Optimizer):
     """Smaller steps for weights that have seen more gradient (Duchi et al., 2011).
 
-    G = G + g²
-    θ = θ - η g / √(G + ε)
+        G = G + g²
+        θ = θ - η g / √(G + ε)
+
+    Args:
+        initial_accumulator_value: The first value of G.
     """
 
     learning_rate: LearningRate = number(0.01)

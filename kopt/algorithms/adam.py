@@ -2,9 +2,9 @@ from keras import ops
 
 from ..backend import Tensor
 from ..configurable import LearningRate
-from ..optimizer import MomentumMethod
-from ..rules import Hyperparameters, State, Update, debias, lerp, over_root, zeros
+from ..rules import Hyperparameters, State, Update, adam_direction, moments, zeros
 from ..settings import FRACTION, flag, number
+from .cautious import MomentumMethod
 
 
 class Adam(MomentumMethod):
@@ -14,8 +14,8 @@ class Adam(MomentumMethod):
         v = β₂ v + (1 - β₂) g²
         θ = θ - η m̂ / (√v̂ + ε)        where x̂ = x / (1 - βᵗ)
 
-    `amsgrad` uses the largest v so far (Reddi et al., 2018). `lazy` leaves an embedding's rows,
-    and their state, alone while they have no gradient.
+    Args:
+        amsgrad: Whether to use the largest v so far (Reddi et al., 2018).
     """
 
     learning_rate: LearningRate = number(0.001)
@@ -27,13 +27,12 @@ class Adam(MomentumMethod):
     lazy: bool = flag(False)
 
     def init(self, w: Tensor, h: Hyperparameters) -> State:
-        return zeros(w, "m", "v", *["v_max"] * self.amsgrad)
+        return zeros(w, "m", "v", "v_max") if self.amsgrad else zeros(w, "m", "v")
 
     def rule(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
-        m = lerp(g, state.m, h.beta_1)
-        v = lerp(g * g, state.v, h.beta_2)
-        new = State(m=m, v=v)
+        new = moments(g, state, h.beta_1, h.beta_2)
+        v = new.v
         if self.amsgrad:
             v = new["v_max"] = ops.maximum(v, state.v_max)
-        m_hat, v_hat = debias(m, h.beta_1, h.t), debias(v, h.beta_2, h.t)
-        return h.learning_rate * over_root(m_hat, v_hat, h.epsilon, self.epsilon_in_root), new
+        direction = adam_direction(new.m, v, h.beta_1, h.beta_2, h, self.epsilon_in_root)
+        return h.learning_rate * direction, new

@@ -2,16 +2,19 @@ from keras import ops
 
 from ..backend import Tensor
 from ..configurable import LearningRate
-from ..optimizer import MomentumMethod
 from ..rules import Hyperparameters, State, Update, debias, lerp, ratio, zeros
 from ..settings import FRACTION, number
+from .cautious import MomentumMethod
 
 
 class Adamax(MomentumMethod):
     """Adam with a fading maximum in place of the root mean square (Kingma and Ba, 2015).
 
-    u = max(β₂ u, |g| + ε)
-    θ = θ - η m̂ / u
+        u = max(β₂ u, |g| + ε)
+        θ = θ - η m̂ / u
+
+    Args:
+        beta_2: How much of the maximum remains after each update.
     """
 
     learning_rate: LearningRate = number(0.002)

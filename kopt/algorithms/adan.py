@@ -2,18 +2,22 @@ from keras import ops
 
 from ..backend import Tensor
 from ..configurable import LearningRate
-from ..optimizer import MomentumMethod
 from ..rules import Hyperparameters, State, Update, debias, lerp, over_root, zeros
 from ..settings import FRACTION, number
+from .cautious import MomentumMethod
 
 
 class Adan(MomentumMethod):
     """Adaptive Nesterov momentum, from differences of gradients (Xie et al., 2022).
 
-    m = β₁ m + (1 - β₁) g
-    v = β₂ v + (1 - β₂) Δg
-    n = β₃ n + (1 - β₃) (g + (1 - β₂) Δg)²
-    θ = θ - η (m̂ + (1 - β₂) v̂) / (√(n̂ + ε) + ε)
+        m = β₁ m + (1 - β₁) g
+        v = β₂ v + (1 - β₂) Δg
+        n = β₃ n + (1 - β₃) (g + (1 - β₂) Δg)²
+        θ = θ - η (m̂ + (1 - β₂) v̂) / (√(n̂ + ε) + ε)
+
+    Args:
+        beta_2: How much of the running average of Δg remains after each update.
+        beta_3: How much of n remains after each update.
     """
 
     learning_rate: LearningRate = number(0.001)

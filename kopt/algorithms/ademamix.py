@@ -2,9 +2,9 @@ from keras import ops
 
 from ..backend import Tensor
 from ..configurable import LearningRate
-from ..optimizer import MomentumMethod
 from ..rules import Hyperparameters, State, Update, debias, lerp, over_root, zeros
 from ..settings import FRACTION, number
+from .cautious import MomentumMethod
 
 
 class AdEMAMix(MomentumMethod):
@@ -13,7 +13,11 @@ class AdEMAMix(MomentumMethod):
         s = β₃ s + (1 - β₃) g
         θ = θ - η (m̂ + α s) / (√v̂ + ε)
 
-    Over `warmup_steps`, α grows linearly from 0, and the half-life of s from that of m.
+    Args:
+        beta_3: How much of the slow average s remains after each update.
+        alpha: The weight of the slow average.
+        warmup_steps: Over this many updates, α grows linearly from 0, and the half-life of s from
+            that of m.
     """
 
     learning_rate: LearningRate = number(0.001)

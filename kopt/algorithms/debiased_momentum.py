@@ -1,8 +1,8 @@
 from ..backend import Tensor
 from ..configurable import LearningRate
-from ..optimizer import MomentumMethod
 from ..rules import Hyperparameters, State, Update, debias, lerp, zeros
 from ..settings import FRACTION, number
+from .cautious import MomentumMethod
 
 
 class DebiasedMomentum(MomentumMethod):

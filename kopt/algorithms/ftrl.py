@@ -15,6 +15,14 @@ class Ftrl(Optimizer):
         θ = (clip(z, ±λ₁) - z) / ((n'⁻ᵖ + β) / η + 2 λ₂)
 
     The weights are a function of z. So where something else has set them, z is set to match.
+
+    Args:
+        learning_rate_power: p. At 0, the rate stays fixed.
+        initial_accumulator_value: The first value of n.
+        l1_regularization_strength: λ₁, which sets small weights to exactly 0.
+        l2_regularization_strength: λ₂, which steadies the weights.
+        l2_shrinkage_regularization_strength: λ₃, which pulls the weights towards 0.
+        beta: β, which shortens the first steps.
     """
 
     learning_rate: LearningRate = number(0.001)

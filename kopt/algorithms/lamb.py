@@ -1,8 +1,8 @@
 from ..backend import Tensor
 from ..configurable import LearningRate
-from ..optimizer import MomentumMethod
-from ..rules import Hyperparameters, State, Update, debias, lerp, over_root, zeros
+from ..rules import Hyperparameters, State, Update, adam_direction, moments, zeros
 from ..settings import FRACTION, number
+from .cautious import MomentumMethod
 from .lars import trust_ratio
 
 
@@ -26,8 +26,6 @@ class Lamb(MomentumMethod):
         return zeros(w, "m", "v")
 
     def rule(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
-        m = lerp(g, state.m, h.beta_1)
-        v = lerp(g * g, state.v, h.beta_2)
-        u = over_root(debias(m, h.beta_1, h.t), debias(v, h.beta_2, h.t), h.epsilon)
-        u = u + h.weight_decay * w
-        return h.learning_rate * trust_ratio(w, u) * u, State(m=m, v=v)
+        new = moments(g, state, h.beta_1, h.beta_2)
+        u = adam_direction(new.m, new.v, h.beta_1, h.beta_2, h) + h.weight_decay * w
+        return h.learning_rate * trust_ratio(w, u) * u, new

@@ -2,9 +2,9 @@ from keras import ops
 
 from ..backend import Tensor
 from ..configurable import LearningRate
-from ..optimizer import MomentumMethod
 from ..rules import Hyperparameters, State, Update, norm, zeros
 from ..settings import FRACTION, POSITIVE, flag, number
+from .cautious import MomentumMethod
 
 
 def trust_ratio(w: Tensor, u: Tensor, coefficient: Tensor = 1.0, epsilon: Tensor = 0.0) -> Tensor:
@@ -17,9 +17,12 @@ def trust_ratio(w: Tensor, u: Tensor, coefficient: Tensor = 1.0, epsilon: Tensor
 class LARS(MomentumMethod):
     """Momentum with each variable's step in proportion to its norm (You et al., 2017).
 
-    u = g + λ θ
-    v = γ v + η c u ‖θ‖ / (‖u‖ + ε)
-    θ = θ - v
+        u = g + λ θ
+        v = γ v + η c u ‖θ‖ / (‖u‖ + ε)
+        θ = θ - v
+
+    Args:
+        trust_coefficient: c, a step's length over the variable's norm at a rate of 1.
     """
 
     learning_rate: LearningRate = number(0.1)

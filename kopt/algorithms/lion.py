@@ -2,16 +2,20 @@ from keras import ops
 
 from ..backend import Tensor
 from ..configurable import LearningRate
-from ..optimizer import MomentumMethod
 from ..rules import Hyperparameters, State, Update, lerp, zeros
 from ..settings import FRACTION, number
+from .cautious import MomentumMethod
 
 
 class Lion(MomentumMethod):
     """The sign of a momentum (Chen et al., 2023). It wants a rate 3 to 10 times below Adam's.
 
-    θ = θ - η sign(β₁ m + (1 - β₁) g)
-    m = β₂ m + (1 - β₂) g
+        θ = θ - η sign(β₁ m + (1 - β₁) g)
+        m = β₂ m + (1 - β₂) g
+
+    Args:
+        beta_1: The momentum's share in the sum whose sign is taken.
+        beta_2: How much of the momentum remains after each update.
     """
 
     learning_rate: LearningRate = number(1e-4)

@@ -1,19 +1,29 @@
-from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import keras
 from keras import ops
 
-from ..backend import Tensor, Variable
+from ..backend import Tensor
 from ..optimizer import Optimizer
-from ..rules import Hyperparameters, State, Update
+from ..rules import Hyperparameters, Rule, State, Update, decayed
 from ..settings import number
 from .adam import Adam
 
-_OWN = {
-    "sync_period": number(5, "[1, inf)", whole=True),
-    "slow_step_size": number(0.5, "(0, 1]"),
-}
+_OWN = {"sync_period": number(5, "[1, inf)", whole=True), "slow_step_size": number(0.5, "(0, 1]")}
+
+
+def lookahead(rule: Rule) -> Rule:
+    def init(w: Tensor, h: Hyperparameters) -> State:
+        return State(rule.init(w, h), ahead=ops.zeros_like(w))
+
+    def step(g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
+        step, new = rule.step(g, w, State({k: x for k, x in state.items() if k != "ahead"}), h)
+        ahead, is_due = state.ahead - step, h.every(h.sync_period)
+        step = ops.where(is_due, step + (1 - h.slow_step_size) * ahead, step)
+        return step, State(new, ahead=ops.where(is_due, ops.zeros_like(w), ahead))
+
+    return replace(rule, init=init, step=step, rests_without_gradient=False)
 
 
 class Lookahead(Optimizer):
@@ -26,12 +36,10 @@ class Lookahead(Optimizer):
 
     Args:
         optimizer: A new kopt optimizer; Adam by default.
-        sync_period: k.
-        slow_step_size: α.
+        sync_period: k, the updates between two moves back.
+        slow_step_size: α, the share of those updates that is kept.
         **kwargs: Settings of the inner optimizer, such as `learning_rate`.
     """
-
-    applies_weight_decay = True
 
     def __init__(
         self,
@@ -45,46 +53,22 @@ class Lookahead(Optimizer):
         if not isinstance(inner, Optimizer):
             raise TypeError(f"Lookahead wraps a kopt optimizer. Received: optimizer={inner!r}")
         super().__init__(name=name)
-        self.wrap(
-            inner, _OWN, {"sync_period": sync_period, "slow_step_size": slow_step_size} | kwargs
-        )
+        own = {"sync_period": sync_period, "slow_step_size": slow_step_size}
+        self._wrap(inner, _OWN, own | kwargs)
         self._waiting.excluded = inner._waiting.excluded
-        if inner.keeps_average or inner.is_lazy:
+        if inner.keeps_average or inner._as_rule().lazy:
             raise ValueError("Lookahead can't wrap a lazy or a Schedule-Free optimizer.")
 
     @property
-    def algorithm(self) -> str:
-        return f"Lookahead({self.optimizer.algorithm})"
+    def _algorithm_name(self) -> str:
+        return f"Lookahead({self.optimizer._algorithm_name})"
 
-    @property
-    def elementwise(self) -> bool:
-        return self.optimizer.elementwise
-
-    def plan(self, variables: Sequence[Variable]) -> Sequence[Hashable]:
-        return self.optimizer.plan(variables)
-
-    def init(self, w: Tensor, h: Hyperparameters) -> State:
-        return State(self.optimizer.init(w, h), ahead=ops.zeros_like(w))
-
-    def init_shared(self, h: Hyperparameters) -> State:
-        return self.optimizer.init_shared(h)
-
-    def measure(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> State:
-        return self.optimizer.measure(g, w, state, h)
-
-    def share(self, totals: State, h: Hyperparameters) -> State:
-        return self.optimizer.share(totals, h)
-
-    def full_step(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
-        inner_state = State({name: x for name, x in state.items() if name != "ahead"})
-        step, inner_state = self.optimizer.full_step(g, w, inner_state, h)
-        ahead, is_due = state.ahead - step, h.every(h.sync_period)
-        step = ops.where(is_due, step + (1 - h.slow_step_size) * ahead, step)
-        return step, State(inner_state, ahead=ops.where(is_due, ops.zeros_like(w), ahead))
+    def _as_rule(self) -> Rule:
+        return lookahead(decayed(self.optimizer._as_rule()))
 
     def get_config(self) -> dict[str, Any]:
         inner = keras.saving.serialize_keras_object(self.optimizer)
-        own = {name: self.settings.values[name] for name in _OWN}
+        own = {name: self._settings.values[name] for name in _OWN}
         return {"name": self.name, "optimizer": inner, **own}
 
     @classmethod

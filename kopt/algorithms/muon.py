@@ -5,23 +5,25 @@ from typing import Any
 from keras import ops
 
 from ..backend import Tensor, Variable
+from ..backend.keras_internals import trained_by
 from ..configurable import LearningRate
 from ..matrices import Matrix, layer_and_name, matrix_shapes, output_layer, transpose
-from ..optimizer import MomentumMethod
 from ..rules import (
     Hyperparameters,
     State,
     Update,
+    adam_direction,
     debias,
     lerp,
+    moments,
     nesterov_average,
     norm,
-    over_root,
     ratio,
     zeros,
 )
 from ..selection import path_of
 from ..settings import FRACTION, POSITIVE, flag, number, patterns, size
+from .cautious import MomentumMethod
 
 
 class Muon(MomentumMethod):
@@ -36,6 +38,21 @@ class Muon(MomentumMethod):
 
     Biases, norms, embeddings and the output layer go to AdamW. `exclude_layers` sends more there,
     `include_layers` brings kernels back, and `routing` shows the result.
+
+    Args:
+        adam_beta_1: `beta_1` for the variables that go to AdamW.
+        adam_beta_2: `beta_2` for those variables.
+        adam_weight_decay: `weight_decay` for those variables.
+        adam_lr_ratio: The rate for those that go to AdamW, as a multiple of `learning_rate`.
+        momentum: β, how much of m remains after each update.
+        ns_steps: The Newton-Schulz iterations in each update.
+        rms_rate: The root mean square of a step at a rate of 1, or None.
+        muon_a: a in the iteration.
+        muon_b: b in the iteration.
+        muon_c: c in the iteration.
+        exclude_layers: Patterns for more variables or layers to give to AdamW.
+        include_layers: Patterns for embeddings or output layers to orthogonalize after all.
+        exclude_embeddings: Whether embeddings go to AdamW.
     """
 
     learning_rate: LearningRate = number(0.001)
@@ -61,13 +78,17 @@ class Muon(MomentumMethod):
         for_adam = output_layer(variables)
         if self.exclude_embeddings:
             for_adam |= {i for i, v in enumerate(variables) if "embedding" in layer_and_name(v)[1]}
-        for_adam -= self.select("include_layers", variables)
-        for_adam |= self.select("exclude_layers", variables)
+        for_adam -= self._select_variables("include_layers", variables)
+        for_adam |= self._select_variables("exclude_layers", variables)
         return [None if i in for_adam else x for i, x in enumerate(matrix_shapes(variables))]
 
     def routing(self, variables: Sequence[Variable] | None = None) -> dict[str, str]:
-        """Each variable's path and rule, such as `"muon 64x32"` or `"adamw"`."""
-        variables = self.model_variables if variables is None else variables
+        """Each variable's path and rule, such as `"muon 64x32"` or `"adamw"`.
+
+        Args:
+            variables: By default, those that the optimizer was built for.
+        """
+        variables = trained_by(self) if variables is None else variables
         return {
             path_of(v): f"muon {matrix[0]}x{matrix[1]}" if matrix else "adamw"
             for v, matrix in zip(variables, self.plan(variables), strict=True)
@@ -101,9 +122,8 @@ class Muon(MomentumMethod):
         return x
 
     def _adamw(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
-        m = lerp(g, state.m, h.adam_beta_1)
-        v = lerp(g * g, state.v, h.adam_beta_2)
-        step = over_root(debias(m, h.adam_beta_1, h.t), debias(v, h.adam_beta_2, h.t), h.epsilon)
+        new = moments(g, state, h.adam_beta_1, h.adam_beta_2)
+        step = adam_direction(new.m, new.v, h.adam_beta_1, h.adam_beta_2, h)
         if h.decays:
             step = step + h.adam_weight_decay * w
-        return h.learning_rate * h.adam_lr_ratio * step, State(m=m, v=v)
+        return h.learning_rate * h.adam_lr_ratio * step, new

@@ -4,7 +4,6 @@ from keras import ops
 
 from ..backend import Tensor
 from ..configurable import LearningRate
-from ..optimizer import MomentumMethod
 from ..rules import (
     Hyperparameters,
     State,
@@ -17,6 +16,7 @@ from ..rules import (
     zeros,
 )
 from ..settings import FRACTION, POSITIVE, flag, number
+from .cautious import MomentumMethod
 
 
 class Prodigy(MomentumMethod):
@@ -29,7 +29,15 @@ class Prodigy(MomentumMethod):
         v = β₂ v + (1 - β₂) d² g²
         θ = θ - d η (m / (√v + d' ε) + λ θ)
 
-    The sums run over all variables. Leave η at 1, or decay it with a schedule. β₃ defaults to √β₂.
+    The sums run over all variables. Leave η at 1, or decay it with a schedule.
+
+    Args:
+        beta_3: How much of r and s remains after each update; √β₂ by default.
+        d0: d₀, the first estimate of d.
+        d_coef: c, a factor on the estimate.
+        growth_rate: The largest factor by which d grows in one update.
+        bias_correction: Whether to scale η as Adam's debiasing would.
+        safeguard_warmup: Whether to leave η out of s, so that a warm-up doesn't inflate d.
     """
 
     learning_rate: LearningRate = number(1.0)
@@ -81,6 +89,4 @@ class Prodigy(MomentumMethod):
         m = lerp(d * g, state.m, h.beta_1)
         v = lerp(ops.square(d * g), state.v, h.beta_2)
         step = over_root(m, v, h.shared.d * h.epsilon) + h.weight_decay * w
-        return self._rate(d, h) * step, State(
-            m=m, v=v, s=self._s(g, state, d, h), start=state.start
-        )
+        return self._rate(d, h) * step, State(state, m=m, v=v, s=self._s(g, state, d, h))

@@ -2,9 +2,9 @@ from keras import ops
 
 from ..backend import Tensor
 from ..configurable import LearningRate
-from ..optimizer import MomentumMethod
 from ..rules import Hyperparameters, State, Update, debias, lerp, one_minus_power, over_root, zeros
 from ..settings import FRACTION, number
+from .cautious import MomentumMethod
 
 
 class RAdam(MomentumMethod):

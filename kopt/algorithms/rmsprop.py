@@ -2,9 +2,9 @@ from keras import ops
 
 from ..backend import Tensor
 from ..configurable import LearningRate
-from ..optimizer import MomentumMethod
 from ..rules import Hyperparameters, State, Update, debias, lerp, over_root, zeros
 from ..settings import FRACTION, flag, number
+from .cautious import MomentumMethod
 
 
 class RMSprop(MomentumMethod):
@@ -13,9 +13,11 @@ class RMSprop(MomentumMethod):
         G = ρ G + (1 - ρ) g²
         θ = θ - η g / √(G + ε)
 
-    `centered` takes the squared running mean of g from G (Graves, 2013), `bias_correction` divides
-    both by 1 - ρᵗ, and `momentum` acts on the scaled steps. `lazy` leaves an embedding's rows,
-    and their state, alone while they have no gradient.
+    Args:
+        rho: How much of G remains after each update.
+        momentum: How much of the last scaled step carries over into the next.
+        centered: Whether to take the squared running mean of g from G (Graves, 2013).
+        bias_correction: Whether to divide the running averages by 1 - ρᵗ.
     """
 
     learning_rate: LearningRate = number(0.001)
@@ -28,7 +30,8 @@ class RMSprop(MomentumMethod):
     lazy: bool = flag(False)
 
     def init(self, w: Tensor, h: Hyperparameters) -> State:
-        return zeros(w, "square", *["mean"] * self.centered, *["v"] * (h.momentum is not None))
+        state = zeros(w, "square", "mean") if self.centered else zeros(w, "square")
+        return state if h.momentum is None else State(state, v=ops.zeros_like(w))
 
     def rule(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
         def corrected(average: Tensor) -> Tensor:

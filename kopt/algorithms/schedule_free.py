@@ -18,6 +18,13 @@ class ScheduleFree(Optimizer, keyword_only=True):
 
     The model trains at y and is evaluated at x. Neither is stored: the state has `gap` = z - x,
     and the model holds x + `lead` × gap. So weights that are set from outside take z with them.
+
+    Args:
+        warmup_steps: The updates over which the rate rises from 0.
+        r: How much more later updates count in the average.
+        weight_lr_power: p, how much less updates at a low rate count in the average.
+        momentum: β, how near to the average the gradient is taken.
+        beta_1: β, how near to the average the gradient is taken.
     """
 
     _: KW_ONLY
@@ -31,32 +38,34 @@ class ScheduleFree(Optimizer, keyword_only=True):
     def init(self, w: Tensor, h: Hyperparameters) -> State:
         return State(zeros(w, "gap"), **zeros(h.t, "lead", "peak_rate", "total_weight"))
 
-    def advance(self, u: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
+    def _advance(self, u: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
         rate = h.learning_rate * ops.minimum(h.t / h.warmup_steps, 1.0)
         peak_rate = ops.maximum(state.peak_rate, rate)
         weight = ops.power(h.t, h.r) * ops.power(peak_rate, h.weight_lr_power)
         total_weight = state.total_weight + weight
         c = ratio(weight, total_weight)
         reach = state.gap - rate * (u + h.weight_decay * w)
-        gap, lead = (1 - c) * reach, 1 - self.beta(h)
+        gap, lead = (1 - c) * reach, 1 - self._beta(h)
         step = state.lead * state.gap - c * reach - lead * gap
-        return step, State(
-            state, gap=gap, lead=lead, peak_rate=peak_rate, total_weight=total_weight
-        )
+        new = State(state, gap=gap, lead=lead, peak_rate=peak_rate, total_weight=total_weight)
+        return step, new
 
-    def beta(self, h: Hyperparameters) -> Tensor:
+    def _beta(self, h: Hyperparameters) -> Tensor:
         raise NotImplementedError
 
     def to_average(self, g: None, w: Tensor, state: State, h: Hyperparameters) -> Update:
         return state.lead * state.gap, State(state, lead=ops.zeros_like(state.lead))
 
     def to_training(self, g: None, w: Tensor, state: State, h: Hyperparameters) -> Update:
-        lead = 1 - self.beta(h)
+        lead = 1 - self._beta(h)
         return (state.lead - lead) * state.gap, State(state, lead=lead)
 
 
 class ScheduleFreeSGD(ScheduleFree):
-    """Schedule-Free with u = g. See `ScheduleFree` for the equations."""
+    """Schedule-Free SGD: averaging in place of a schedule, with u = g.
+
+    `help(kopt.algorithms.schedule_free.ScheduleFree)` has the equations.
+    """
 
     learning_rate: LearningRate = number(0.1)
     momentum: float = number(0.9, FRACTION)
@@ -64,15 +73,18 @@ class ScheduleFreeSGD(ScheduleFree):
 
     rate_range = (1e-2, 10.0)
 
-    def beta(self, h: Hyperparameters) -> Tensor:
+    def _beta(self, h: Hyperparameters) -> Tensor:
         return h.momentum
 
     def rule(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
-        return self.advance(g, w, state, h)
+        return self._advance(g, w, state, h)
 
 
 class ScheduleFreeAdamW(ScheduleFree):
-    """Schedule-Free with u = g / (√v̂ + ε). See `ScheduleFree` for the equations."""
+    """Schedule-Free AdamW: averaging in place of a schedule, with u = g / (√v̂ + ε).
+
+    `help(kopt.algorithms.schedule_free.ScheduleFree)` has the equations.
+    """
 
     learning_rate: LearningRate = number(0.0025)
     beta_1: float = number(0.9, FRACTION)
@@ -82,7 +94,7 @@ class ScheduleFreeAdamW(ScheduleFree):
 
     rate_range = (3e-4, 0.3)
 
-    def beta(self, h: Hyperparameters) -> Tensor:
+    def _beta(self, h: Hyperparameters) -> Tensor:
         return h.beta_1
 
     def init(self, w: Tensor, h: Hyperparameters) -> State:
@@ -91,4 +103,4 @@ class ScheduleFreeAdamW(ScheduleFree):
     def rule(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
         v = lerp(g * g, state.v, h.beta_2)
         u = over_root(g, debias(v, h.beta_2, h.t), h.epsilon)
-        return self.advance(u, w, State(state, v=v), h)
+        return self._advance(u, w, State(state, v=v), h)

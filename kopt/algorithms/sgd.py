@@ -1,8 +1,8 @@
 from ..backend import Tensor
 from ..configurable import LearningRate
-from ..optimizer import MomentumMethod
 from ..rules import Hyperparameters, State, Update, zeros
 from ..settings import FRACTION, flag, number
+from .cautious import MomentumMethod
 
 
 class SGD(MomentumMethod):
@@ -22,7 +22,7 @@ class SGD(MomentumMethod):
 
     @property
     def rests_without_gradient(self) -> bool:
-        return not self.settings.is_on("momentum")
+        return not self.momentum
 
     def init(self, w: Tensor, h: Hyperparameters) -> State:
         return State() if h.momentum is None else zeros(w, "v")

@@ -6,9 +6,9 @@ from keras import ops
 from ..backend import Tensor, Variable
 from ..configurable import LearningRate
 from ..matrices import Matrix, matrix_shapes, transpose, unit_scale
-from ..optimizer import MomentumMethod
-from ..rules import Hyperparameters, State, Update, debias, lerp, over_root, ratio, zeros
+from ..rules import Hyperparameters, State, Update, adam_direction, lerp, moments, ratio, zeros
 from ..settings import FRACTION, POSITIVE, number, size
+from .cautious import MomentumMethod
 
 
 class Shampoo(MomentumMethod):
@@ -18,10 +18,15 @@ class Shampoo(MomentumMethod):
         D = L^(-¼) M R^(-¼)                                         M is Adam's m
         θ = θ - η D ‖A‖ / ‖D‖                                       A is Adam's step
 
-    Taking each block's length from Adam is grafting (Agarwal et al., 2020). The roots are refreshed
-    every `precondition_frequency` updates, with `matrix_epsilon` times the largest eigenvalue added
-    to each. Until the first refresh, and for what isn't a matrix, the step is Adam's. A side longer
-    than `max_precondition_dim` has no factor; the other side's exponent is then -½.
+    Taking each block's length from Adam is grafting (Agarwal et al., 2020). Until the roots are
+    found, and for what isn't a matrix, the step is Adam's.
+
+    Args:
+        matrix_epsilon: This times the largest eigenvalue is added to each, before the root is
+            taken.
+        precondition_frequency: The updates between two refreshes of the roots.
+        block_size: The longest side of a block.
+        max_precondition_dim: A longer side has no factor, and the other side's exponent is then -½.
     """
 
     learning_rate: LearningRate = number(0.001)
@@ -61,17 +66,16 @@ class Shampoo(MomentumMethod):
         return state
 
     def rule(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
-        new = State(m=lerp(g, state.m, h.beta_1), v=lerp(g * g, state.v, h.beta_2))
-        adam = over_root(debias(new.m, h.beta_1, h.t), debias(new.v, h.beta_2, h.t), h.epsilon)
+        new = moments(g, state, h.beta_1, h.beta_2)
+        adam = adam_direction(new.m, new.v, h.beta_1, h.beta_2, h)
         if h.plan is None:
             return h.learning_rate * adam, new
         g, d, adam = (self._split(x, h) for x in (g, new.m, adam))
         axes = self._axes(h)
         for axis in axes:
-            factor = new[f"factor_{axis}"] = lerp(
-                _outer(g, axis), state[f"factor_{axis}"], h.beta_2
-            )
-            root = new[f"root_{axis}"] = _refresh(factor, state[f"root_{axis}"], 2 * len(axes), h)
+            factor = lerp(_outer(g, axis), state[f"factor_{axis}"], h.beta_2)
+            root = _refresh(factor, state[f"root_{axis}"], 2 * len(axes), h)
+            new |= {f"factor_{axis}": factor, f"root_{axis}": root}
             d = root @ d if axis == 0 else d @ root
         # The roots are 0 until their first refresh.
         step = ops.where(_length(d) > 0, d * ratio(_length(adam), _length(d)), adam)

@@ -5,9 +5,9 @@ from keras import ops
 from ..backend import Tensor, Variable
 from ..configurable import LearningRate
 from ..matrices import Matrix, identity, matrix_shapes, transpose, unit_scale
-from ..optimizer import MomentumMethod
 from ..rules import Hyperparameters, State, Update, debias, lerp, one_minus_power, over_root, zeros
 from ..settings import FRACTION, number, size
+from .cautious import MomentumMethod
 
 
 class SOAP(MomentumMethod):
@@ -18,9 +18,12 @@ class SOAP(MomentumMethod):
         θ = θ - η Qₗ [Qₗᵀ M Qᵣ / (√V + ε)] Qᵣᵀ √(1 - β₂ᵏ) / (1 - β₁ᵏ)        k = t - 1
         L = β₂ L + (1 - β₂) G Gᵀ,  R = β₂ R + (1 - β₂) Gᵀ G
 
-    The first update only finds the eigenvectors Q of L and R. Every `precondition_frequency`
-    updates, one power iteration refreshes them. A side longer than `max_precondition_dim` has no
-    factor, and a variable that isn't a matrix has none at all, which leaves Adam.
+    The first update only finds the eigenvectors Q of L and R. A variable that isn't a matrix has
+    no factors, which leaves Adam.
+
+    Args:
+        precondition_frequency: The updates between two refreshes of Q, each by one power iteration.
+        max_precondition_dim: A longer side has no factor.
     """
 
     learning_rate: LearningRate = number(0.003)

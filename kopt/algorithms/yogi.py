@@ -2,16 +2,19 @@ from keras import ops
 
 from ..backend import Tensor
 from ..configurable import LearningRate
-from ..optimizer import MomentumMethod
-from ..rules import Hyperparameters, State, Update, debias, lerp, over_root, zeros
+from ..rules import Hyperparameters, State, Update, adam_direction, lerp, zeros
 from ..settings import FRACTION, number
+from .cautious import MomentumMethod
 
 
 class Yogi(MomentumMethod):
     """Adam whose v moves by addition, so it can't collapse (Zaheer et al., 2018).
 
-    v = v - (1 - β₂) sign(v - g²) g²
-    θ = θ - η m̂ / (√v̂ + ε)
+        v = v - (1 - β₂) sign(v - g²) g²
+        θ = θ - η m̂ / (√v̂ + ε)
+
+    Args:
+        initial_accumulator_value: The first value of v.
     """
 
     learning_rate: LearningRate = number(0.01)
@@ -29,5 +32,4 @@ class Yogi(MomentumMethod):
         m = lerp(g, state.m, h.beta_1)
         v = ops.where(h.t > 1, state.v, h.initial_accumulator_value)
         v = v - (1 - h.beta_2) * ops.sign(v - g * g) * g * g
-        step = over_root(debias(m, h.beta_1, h.t), debias(v, h.beta_2, h.t), h.epsilon)
-        return h.learning_rate * step, State(m=m, v=v)
+        return h.learning_rate * adam_direction(m, v, h.beta_1, h.beta_2, h), State(m=m, v=v)

@@ -10,18 +10,7 @@ import numpy as np
 from keras import callbacks, ops
 
 from . import harness
-from .harness import (
-    BATCH,
-    EXAMPLES,
-    START,
-    Subject,
-    assert_same,
-    fit,
-    model,
-    require,
-    train,
-    values,
-)
+from .harness import BATCH, EXAMPLES, Subject, assert_same, fit, model, require, train, values
 
 EPOCH = EXAMPLES[: 3 * BATCH]
 
@@ -80,18 +69,17 @@ def keras_callbacks(make: Subject) -> None:
     harness.load(weights, epochs[0])
     optimizer.learning_rate = make.rate * 0.75
     assert_same("a later fit", fit(network, EPOCH), train(optimizer, weights, steps=range(3)))
-    assert_same("frozen", values(network.weights), {"scalar": START["scalar"]}, exactly=True)
+    frozen = {"scalar": harness.START["scalar"]}
+    assert_same("frozen", values(network.weights), frozen, exactly=True)
 
 
 def multi_optimizer(make: Subject) -> None:
     """Inside `MultiOptimizer` = alone, on its own variables."""
-    if not hasattr(keras.optimizers, "MultiOptimizer"):
-        return
+    harness.needs(hasattr(keras.optimizers, "MultiOptimizer"), "this Keras has no `MultiOptimizer`")
     routes = keras.optimizers.OptimizerMap(make(), {".*bias.*": keras.optimizers.SGD()})
     own = [w for w in harness.variables() if "bias" not in w.name]
-    assert_same(
-        "its share", fit(model(keras.optimizers.MultiOptimizer(routes))), train(make(), own)
-    )
+    network = model(keras.optimizers.MultiOptimizer(routes))
+    assert_same("its share", fit(network), train(make(), own))
 
 
 def resumable_model(make: Subject) -> keras.Model:
@@ -128,7 +116,8 @@ def resuming(make: Subject) -> None:
         }
         for how, copy in copies.items():
             require(snapshot(copy).keys() == snapshot(network).keys(), f"{how} lost variables")
-            _assert_identical(how, snapshot(copy), snapshot(network))
+            for (key, x), y in zip(snapshot(copy).items(), snapshot(network).values(), strict=True):
+                require(np.array_equal(x, y), f"{how} changed variable {key}")
 
         network.load_weights(folder / "start.weights.h5")
         backup = str(folder / "backup")
@@ -139,8 +128,3 @@ def resuming(make: Subject) -> None:
             hooks = [callbacks.BackupAndRestore(backup)]
             resumed = fit(resumable_model(make), EPOCH, epochs=8, callbacks=hooks)
         assert_same("BackupAndRestore", resumed, expected, exactly=True)
-
-
-def _assert_identical(how: str, actual: harness.Weights, expected: harness.Weights) -> None:
-    for name, x in expected.items():
-        require(np.array_equal(actual[name], x), f"{how} changed variable {name}")

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from .. import backend
+from ..backend import backend, dtype_of, working_dtype
 from ..optimizer import Optimizer
 
 Weights = dict[str, np.ndarray]
@@ -46,12 +46,12 @@ class Subject:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.kind, self.config = type(optimizer), optimizer.get_config()
-        self.name = optimizer.algorithm
+        self.name = optimizer._algorithm_name
         self.rate = float(ops.convert_to_numpy(optimizer.learning_rate))
 
     def __call__(self, **settings: Any) -> Optimizer:
         optimizer = self.kind.from_config(self.config)
-        optimizer.is_copy = False
+        optimizer._is_copy = False
         for name, value in settings.items():
             setattr(optimizer, name, value)
         return optimizer
@@ -117,19 +117,19 @@ def values(weights: Sequence[Any]) -> Weights:
 
 def load(weights: Sequence[Any], new: Weights) -> None:
     for w in weights:
-        w.assign(new[name_of(w)].astype(backend.working_dtype(w)))
+        w.assign(new[name_of(w)].astype(working_dtype(w)))
 
 
 def gradients(weights: Sequence[Any], step: int, curvature: float = 0.5) -> list[Any]:
     """What `fit` finds in its batch of this number."""
     batch, now = split(EXAMPLES.reshape(STEPS, BATCH, SIZE)[step].mean(0)), values(weights)
     return [
-        ops.convert_to_tensor(batch[name] + curvature * now[name], backend.dtype_of(w))
+        ops.convert_to_tensor(batch[name] + curvature * now[name], dtype_of(w))
         for name, w in zip(now, weights, strict=True)
     ]
 
 
-def native(name: str = backend.NAME) -> Any:
+def native(name: str = backend.name) -> Any:
     return importlib.import_module(name)
 
 
@@ -137,9 +137,9 @@ def native(name: str = backend.NAME) -> Any:
 def op_by_op() -> Iterator[None]:
     """Turn off all compilation, kopt's own too."""
     with contextlib.ExitStack() as stack:
-        if backend.NAME == "jax":
+        if backend.name == "jax":
             stack.enter_context(native().disable_jit())
-        elif backend.NAME == "tensorflow":
+        elif backend.name == "tensorflow":
             config = native().config
             stack.callback(config.run_functions_eagerly, config.functions_run_eagerly())
             config.run_functions_eagerly(True)
@@ -149,15 +149,15 @@ def op_by_op() -> Iterator[None]:
 @contextlib.contextmanager
 def float64_allowed() -> Iterator[bool]:
     """Outside TensorFlow, Keras caps results at 32 bits unless it is told not to."""
-    if backend.NAME == "tensorflow" or not hasattr(keras.config, "x64_mode"):
-        yield backend.NAME == "tensorflow"
+    if backend.name == "tensorflow" or not hasattr(keras.config, "x64_mode"):
+        yield backend.name == "tensorflow"
         return
     before = keras.config.x64_mode()
     keras.config.set_x64_mode("explicit_x64")
     try:
         yield True
     finally:
-        if backend.NAME == "jax" and before == "off":
+        if backend.name == "jax" and before == "off":
             native().config.update("jax_explicit_x64_dtypes", "warn")
         keras.config.set_x64_mode(before)
 
@@ -169,9 +169,9 @@ def stepper(optimizer: Any, weights: list[Any], mode: str) -> Callable[[list[Any
         with op_by_op() if mode == "eager" else contextlib.nullcontext():
             optimizer.apply(grads, weights)
 
-    if mode in ("eager", "fused") or backend.NAME == "torch":
+    if mode in ("eager", "fused") or backend.name == "torch":
         return apply
-    if backend.NAME == "tensorflow":
+    if backend.name == "tensorflow":
         return native().function(apply, jit_compile=mode == "xla", autograph=False)
     optimizer.build(weights)
     compiled = native().jit(optimizer.stateless_apply)
@@ -215,6 +215,15 @@ def assert_same(what: str, actual: Weights, expected: Weights, exactly: bool = F
         gap = distance({name: actual[name]}, {name: x})
         if not gap <= allowed:
             raise AssertionError(f"{what}: `{name}` differs by {gap:.3g}, over {allowed:.3g}")
+
+
+class NotApplicableError(Exception):
+    """Why a property can't be checked here."""
+
+
+def needs(condition: Any, reason: str) -> None:
+    if not condition:
+        raise NotApplicableError(reason)
 
 
 def require(condition: Any, message: str) -> None:

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from .. import backend
+from ..backend import backend
 from . import harness
 from .harness import START, STEPS, Subject, assert_same, distance, require, train, values, variables
 
@@ -22,24 +22,21 @@ def descent(make: Subject) -> None:
     for _ in range(3):
         step([ops.zeros(w.shape) for w in weights])
     require(math.isfinite(distance(values(weights), START)), "zero gradients gave NaN or inf")
-    end, slope = train(make(), steps=[0] * STEPS), values(variables())
-    slope = dict(
-        zip(slope, map(ops.convert_to_numpy, harness.gradients(variables(), 0)), strict=True)
-    )
-    change = sum(np.sum((end[name] - START[name]) * slope[name]) for name in end)
+    end = train(make(), steps=[0] * STEPS)
+    slopes = map(ops.convert_to_numpy, harness.gradients(variables(), 0))
+    change = sum(np.sum((end[k] - START[k]) * g) for k, g in zip(end, slopes, strict=True))
     require(change < 0, f"under a fixed batch, the weights moved uphill or not at all ({change:g})")
 
 
 def configuration(make: Subject) -> None:
     """Its config survives JSON, numbers are numbers, and nonsense is refused."""
-    config = keras.saving.serialize_keras_object(
-        make(weight_decay=np.float32(0.1), learning_rate=1)
-    )
+    optimizer = make(weight_decay=np.float32(0.1), learning_rate=1)
+    config = keras.saving.serialize_keras_object(optimizer)
     copy = keras.saving.deserialize_keras_object(json.loads(json.dumps(config)))
     require(keras.saving.serialize_keras_object(copy) == config, "the config changed in JSON")
     require(copy.weight_decay == 0.1, f"weight_decay=0.1 came back as {copy.weight_decay}")
     nonsense = [("learning_rate", -1.0), ("weight_decay", -1.0), ("clipnorm", -1.0)]
-    nonsense += [(name, math.nan) for name in ["learning_rate", *make().settings.numbers()]]
+    nonsense += [(name, math.nan) for name in ["learning_rate", *make()._settings.numbers()]]
     for name, value in nonsense:
         with contextlib.suppress(ValueError):
             setattr(copy, name, value)
@@ -49,7 +46,7 @@ def configuration(make: Subject) -> None:
 def compilation(make: Subject) -> None:
     """Eager = graph = XLA, and `update_step` = `apply`."""
     expected = train(make())
-    if backend.NAME == "tensorflow":
+    if backend.name == "tensorflow":
         assert_same("in a graph", train(make(), mode="graph"), expected)
     assert_same("under XLA", train(make(), mode="xla"), expected)
 
@@ -60,7 +57,7 @@ def compilation(make: Subject) -> None:
         optimizer.update_step(gradient, weights[0], optimizer.learning_rate)
         optimizer.iterations.assign_add(1)
 
-    if backend.NAME == "tensorflow":
+    if backend.name == "tensorflow":
         update = harness.native().function(update, jit_compile=True, autograph=False)
     for number in range(STEPS):
         update(*harness.gradients(weights, number))
@@ -84,8 +81,7 @@ def independence(make: Subject) -> None:
 
 def sparse_gradients(make: Subject) -> None:
     """Sparse = dense, with repeated indices, clipping, weight decay and XLA."""
-    if backend.NAME != "tensorflow":
-        return
+    harness.needs(backend.name == "tensorflow", "only TensorFlow has sparse gradients")
     tf = harness.native()
 
     def run(mode: str, is_sparse: bool, **settings: Any) -> harness.Weights:
@@ -121,14 +117,9 @@ def narrow_weights(make: Subject) -> None:
 def float64_weights(make: Subject) -> None:
     """float64 stays float64: a change of rate that float32 can't hold has a proportional effect."""
     with harness.float64_allowed() as allowed:
-        if not allowed:
-            return
-        base, near, far = (
-            train(
-                make(learning_rate=make.rate * (1 + change)), variables("float64"), steps=range(4)
-            )
-            for change in (0, 1e-9, 2e-9)
-        )
+        harness.needs(allowed, "on this backend, this version of Keras has no float64")
+        optimizers = (make(learning_rate=make.rate * (1 + x)) for x in (0, 1e-9, 2e-9))
+        base, near, far = (train(x, variables("float64"), steps=range(4)) for x in optimizers)
     small, large = distance(near, base), distance(far, base)
     require(
         small > 0 and abs(large / small - 2) < 0.1,
@@ -160,16 +151,15 @@ def changed_hyperparameters(make: Subject) -> None:
     harness.load(weights, START)
 
     changes = {"learning_rate": make.rate / 2, "weight_decay": 0.5}
-    for name, value in optimizer.settings.values.items():
-        if optimizer.settings.fields[name].is_number and value and 0 < value < 1:
+    for name, value in optimizer._settings.values.items():
+        if optimizer._settings.fields[name].is_number and value and 0 < value < 1:
             changes[name] = value * 0.75
     for name, value in changes.items():
         setattr(optimizer, name, value)
     for number in range(STEPS):
         step(harness.gradients(weights, number))
-    assert_same(
-        f"after setting {sorted(changes)}", values(weights), train(make(**changes), finalize=False)
-    )
+    expected = train(make(**changes), finalize=False)
+    assert_same(f"after setting {sorted(changes)}", values(weights), expected)
 
 
 def outside_weights(make: Subject) -> None:
@@ -197,8 +187,7 @@ def constraints(make: Subject) -> None:
 
 def gradient_tape(make: Subject) -> None:
     """A custom loop on plain `tf.Variable`s = Keras variables."""
-    if backend.NAME != "tensorflow":
-        return
+    harness.needs(backend.name == "tensorflow", "only TensorFlow has a `GradientTape`")
     tf, optimizer = harness.native(), make()
     weights = [tf.Variable(x, name=name) for name, x in START.items()]
 

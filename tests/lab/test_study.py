@@ -7,19 +7,21 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from kopt.experiments import Comparison, KoptError, Problem, compare, fingerprints, records
-from kopt.experiments.contenders import line_up
-from kopt.experiments.tracking import Store
-from kopt.experiments.trainer import Trainer
-from support.lab import QUICK, X, Y, client, logged, losses, regressor, tiny
+from kopt.experiments import Comparison, KoptError, Problem, compare
+from kopt.experiments.contenders.contender import line_up
+from kopt.experiments.storage import archive
+from kopt.experiments.storage.client import Client
+from kopt.experiments.training import fingerprints
+from kopt.experiments.training.trainer import Trainer
+from support.lab import QUICK, ROOT, X, Y, client, logged, losses, regressor, tiny
 
 import kopt
 
 
 def rebuilt():
-    store = Store()
-    experiment, study = records.latest(store)[0]
-    return Comparison(study, records.runs_of(store, experiment, study))
+    store = Client()
+    experiment, study = archive.latest(store)[0]
+    return Comparison(study, archive.runs_of(store, experiment, study))
 
 
 def test_what_is_logged(folder):
@@ -183,6 +185,13 @@ def test_a_shuffled_stream_resumes_until_its_contents_change(folder):
     assert totals == [6, 6, 12] and result.to_json()["leaderboard"][0]["test_loss"] is None
 
 
+def test_the_resume_key_covers_all_code_that_a_result_depends_on():
+    above_training = ("cli", "report", "execution", "protocol", "storage", "analysis")
+    expected = [*ROOT.glob("kopt/**/*.py"), *ROOT.glob("experiments/**/*.py")]
+    expected = [x for x in expected if x.parent.name not in above_training]
+    assert fingerprints.training_code() == sorted(expected)
+
+
 class Damped(kopt.Optimizer):
     def rule(self, g, w, state, h):
         return h.learning_rate * SLOPE * g, state
@@ -225,7 +234,7 @@ def test_an_old_file_store_is_explained(tmp_path):
     (tmp_path / "0").mkdir()
     (tmp_path / "0" / "meta.yaml").write_text("name: Default\n")
     with pytest.raises(KoptError, match=r"migrate-filestore.*--tracking-uri"):
-        Store(tmp_path.as_uri()).experiment("tiny")
+        Client(tmp_path.as_uri()).experiment("tiny")
 
 
 @pytest.mark.parametrize(

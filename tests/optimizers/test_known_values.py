@@ -7,6 +7,7 @@ from keras import layers, ops
 from support.catalogue import BACKEND, NAMES, make, tensorflow_only
 
 import kopt
+from kopt.backend.keras_internals import trained_by
 from kopt.testing.harness import stepper
 
 
@@ -69,20 +70,17 @@ def test_a_sparse_step_makes_nothing_as_large_as_the_table(optimizer):
     shapes = [x.shape for op in graph.get_operations() for x in op.outputs]
     assert not any(shape.rank and shape[0] == 50_000 for shape in shapes)
     assert not any("Call" in op.type for op in graph.get_operations())
-    with (
-        pytest.raises(ValueError, match="weight_decay")
-        if not optimizer.is_lazy
-        else pytest.raises(ValueError, match="clipvalue")
-    ):
-        setattr(optimizer, "clipvalue" if optimizer.is_lazy else "weight_decay", 0.1)
+    refused = "clipvalue" if getattr(optimizer, "lazy", False) else "weight_decay"
+    with pytest.raises(ValueError, match=refused):
+        setattr(optimizer, refused, 0.1)
 
 
 def test_a_schedule_counts_updates_and_the_average_moves_once_for_each():
     schedule = keras.optimizers.schedules.PiecewiseConstantDecay([0, 1], [1.0, 10.0, 100.0])
     optimizer = kopt.SGD(schedule, gradient_accumulation_steps=4, use_ema=True, ema_momentum=0.5)
     assert after(optimizer, [1] * 12) == -111
-    optimizer.finalize_variable_values(optimizer.model_variables)
-    assert optimizer.model_variables[0].numpy() == ((-1 - 11) / 2 - 111) / 2
+    optimizer.finalize_variable_values(trained_by(optimizer))
+    assert trained_by(optimizer)[0].numpy() == ((-1 - 11) / 2 - 111) / 2
 
 
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
@@ -112,7 +110,7 @@ def test_tiny_gradients_follow_the_paper():
 
 
 @pytest.mark.parametrize(
-    "name", [x for x in NAMES if "epsilon" in make(x).settings.values and x != "Adadelta"]
+    "name", [x for x in NAMES if hasattr(make(x), "epsilon") and x != "Adadelta"]
 )
 def test_a_zero_denominator_gives_a_step_of_zero(name):
     weights = keras.Variable(np.ones((2, 2), "float32"))

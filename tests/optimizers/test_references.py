@@ -8,6 +8,7 @@ from support import numpy_rules, record, trajectories
 from support.trajectories import SHAPES, assert_follows, follow_keras
 
 import kopt
+from kopt.backend.keras_internals import trained_by
 from kopt.testing.harness import float64_allowed
 
 # On the other backends, a graph and XLA are one thing, or neither exists.
@@ -228,8 +229,8 @@ def test_rules_follow_recorded_pytorch_references(case):
         return
     assert_follows(path, recorded[case])
     if optimizer.keeps_average:
-        optimizer.finalize_variable_values(optimizer.model_variables)
-        average = np.concatenate([np.ravel(v.numpy()) for v in optimizer.model_variables])
+        optimizer.finalize_variable_values(trained_by(optimizer))
+        average = np.concatenate([np.ravel(v.numpy()) for v in trained_by(optimizer)])
         np.testing.assert_allclose(average, recorded[f"{case}-average"], atol=1e-5)
 
 

@@ -13,7 +13,7 @@ from support.catalogue import make, tensorflow_only
 import kopt
 from kopt.testing import harness
 
-pytestmark = tensorflow_only
+pytestmark = [tensorflow_only, pytest.mark.slow]
 NAMES = ["SGD", "Adam", "SOAP", "Prodigy", "ScheduleFreeAdamW"]
 
 
@@ -121,7 +121,7 @@ def worker():
 
 
 def test_two_worker_processes_equal_one_device():
-    from kopt.experiments.server import free_port
+    from kopt.experiments.storage.server import free_port
 
     cluster = {"worker": [f"127.0.0.1:{free_port()}" for _ in range(2)]}
     configs = [

@@ -5,7 +5,11 @@ import pytest
 
 import kopt
 
-NAMES = kopt.algorithms.__all__
+NAMES = [
+    x
+    for x in kopt.__all__
+    if getattr(getattr(kopt, x), "__module__", "").startswith("kopt.algorithms")
+]
 BACKEND = keras.backend.backend()
 tensorflow_only = pytest.mark.skipif(BACKEND != "tensorflow", reason="a TensorFlow feature")
 

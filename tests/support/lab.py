@@ -10,8 +10,8 @@ import keras
 import numpy as np
 from keras import layers
 from kopt.experiments import Problem
-from kopt.experiments.contenders import line_up
-from kopt.experiments.trials import Trial
+from kopt.experiments.contenders.contender import line_up
+from kopt.experiments.records import Trial
 from mlflow import MlflowClient
 
 KOPT = shutil.which("kopt", path=Path(sys.executable).parent)

@@ -3,8 +3,8 @@
 import math
 
 import numpy as np
-from kopt.experiments.leaderboard import Comparison
-from kopt.experiments.trials import Entry, Result, Run, Study, Trial
+from kopt.experiments.records import Entry, Result, Run, Study, Trial
+from kopt.experiments.report.comparison import Comparison
 
 EPOCHS = 10
 

@@ -1,0 +1,1 @@
+"""Statistics and the leaderboard: numbers, and no prose."""

@@ -1,0 +1,267 @@
+"""The subcommands. Each imports what it needs when it runs, so that `--help` is quick."""
+
+import contextlib
+import json
+import signal
+import webbrowser
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from typer import Argument, Option
+
+from ..errors import KoptError, unknown, whole_number
+from . import options, quiet
+
+app = typer.Typer(
+    help="Find out which optimizer suits a Keras model.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _console(stderr: bool = False) -> Console:
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    console.width = console.width if console.is_terminal else 160
+    return console
+
+
+def _problem(name: str, data_dir: Path | None, **table_options: Any) -> Any:
+    from .. import problems
+
+    problems.check_name(name)
+    quiet.start_tensorflow()
+    problem = problems.load(name, data_dir, **table_options)
+    for note in problem.notes:
+        _console(stderr=True).print(note, soft_wrap=True)
+    return problem
+
+
+def _check_picture(picture: Path | None) -> None:
+    if picture:
+        from ..report import figures
+
+        figures.check_picture(picture)
+
+
+def _present(comparisons: list[Any], as_json: bool, picture: Path | None) -> None:
+    from ..report import figures, terminal
+
+    for comparison in comparisons:
+        terminal.show(comparison, _console(stderr=as_json))
+    if picture and comparisons[0].standings:
+        is_suite = len(comparisons) > 1
+        if figure := figures.profile(comparisons) if is_suite else figures.curves(comparisons[0]):
+            figures.save(figure, picture)
+    if as_json:
+        results = [comparison.to_json() for comparison in comparisons]
+        suite = {"report": results[0]["report"], "comparisons": results}
+        print(json.dumps(results[0] if len(results) == 1 else suite, allow_nan=False))
+
+
+@app.command()
+def compare(
+    problem: options.ProblemName = "digits",
+    optimizer: options.Optimizers = None,
+    trials: Annotated[int, Option(help="Tuning trials for each contender.")] = 12,
+    seeds: Annotated[int, Option(help="Final runs for each contender.")] = 5,
+    epochs: options.Epochs = None,
+    batch_size: Annotated[
+        list[str] | None, Option(help="A number or full. Repeat for more.")
+    ] = None,
+    schedule: Annotated[
+        list[str] | None,
+        Option(help="constant, exponential, step, cosine or warmup-cosine. Repeat for more."),
+    ] = None,
+    space: Annotated[
+        list[str] | None, Option(help="A range to tune, as NAME=LOW:HIGH. Repeat for more.")
+    ] = None,
+    target: options.Target = None,
+    task: options.Task = None,
+    decimal: options.Decimal = None,
+    dates: options.Dates = None,
+    data_dir: options.DataDir = None,
+    jobs: Annotated[int, Option(help="Local processes to use.")] = 1,
+    scheduler: Annotated[str | None, Option(help="The address of a Dask scheduler.")] = None,
+    tracking_uri: options.TrackingUri = None,
+    fresh: Annotated[bool, Option("--fresh", help="Run finished trials again.")] = False,
+    output: options.Output = Path("kopt-reports"),
+    picture: options.Picture = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Tune each optimizer alike, and say which is best."""
+    _check_picture(picture)
+    with quiet.stdout_reserved(as_json):
+        loaded = _problem(problem, data_dir, target=target, task=task, decimal=decimal, dates=dates)
+        from .. import study
+
+        comparison = study.compare(
+            loaded,
+            optimizer or "default",
+            trials=trials,
+            seeds=seeds,
+            epochs=epochs,
+            batch_size=batch_size,
+            schedule=schedule or "constant",
+            space=dict(map(options.parse_range, space or [])),
+            jobs=jobs,
+            scheduler=scheduler,
+            tracking_uri=tracking_uri,
+            fresh=fresh,
+            output=output,
+        )
+    _present([comparison], as_json, picture)
+    raise typer.Exit(1 if comparison.errors else 0)
+
+
+@app.command()
+def train(
+    problem: options.ProblemName = "digits",
+    optimizer: Annotated[
+        list[str] | None, Option("--optimizer", "-o", help=f"{options.OPTIMIZER_FORMS}.")
+    ] = None,
+    epochs: options.Epochs = None,
+    batch_size: Annotated[str | None, Option(help="A number or full.")] = None,
+    schedule: Annotated[str, Option(help="As for compare.")] = "constant",
+    seed: Annotated[int, Option(help="Decides the first weights and the batch order.")] = 1,
+    save: Annotated[Path | None, Option(help="Write the model to this .keras file.")] = None,
+    target: options.Target = None,
+    task: options.Task = None,
+    decimal: options.Decimal = None,
+    dates: options.Dates = None,
+    data_dir: options.DataDir = None,
+    tracking_uri: options.TrackingUri = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Train once, at the optimizer's given settings."""
+    with quiet.stdout_reserved(as_json):
+        loaded = _problem(problem, data_dir, target=target, task=task, decimal=decimal, dates=dates)
+        from .. import study
+        from ..report import terminal
+        from ..report.comparison import finite_or_none
+
+        run = study.train(
+            loaded,
+            optimizer or "adam",
+            epochs=epochs,
+            batch_size=batch_size,
+            schedule=schedule,
+            seed=seed,
+            save=save,
+            tracking_uri=tracking_uri,
+        )
+    result = run.result
+    if result.error:
+        raise KoptError(f"{run.entry.name} failed. {result.error}")
+    terminal.show_run(run, save, _console(stderr=as_json))
+    if as_json:
+        scores = {name: result.last(name) for name in (*result.curves, *result.summary)}
+        print(json.dumps(finite_or_none({"run_id": run.id, "diverged": result.diverged, **scores})))
+    raise typer.Exit(1 if result.diverged else 0)
+
+
+@app.command()
+def report(
+    problems: Annotated[
+        list[str] | None, Argument(help="The one compared last by default.")
+    ] = None,
+    everything: Annotated[bool, Option("--all", help="Every problem in the store.")] = False,
+    tracking_uri: options.TrackingUri = None,
+    output: options.Output = Path("kopt-reports"),
+    picture: options.Picture = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Rebuild the latest report from MLflow. Several problems get a performance profile."""
+    from ..report.comparison import Comparison
+    from ..report.files import prepare_folder, write
+    from ..storage import archive
+    from ..storage.client import Client
+
+    _check_picture(picture)
+    store = Client(tracking_uri, create=False)
+    found = archive.latest(store, problems or ())[: None if problems or everything else 1]
+    comparisons = [Comparison(study, archive.runs_of(store, at, study)) for at, study in found]
+    path = write(comparisons, prepare_folder(output))
+    for comparison in comparisons:
+        comparison.report = path
+    _present(comparisons, as_json, picture)
+
+
+@app.command()
+def ui(
+    problem: Annotated[str | None, Argument(help="The one compared last by default.")] = None,
+    port: Annotated[
+        int | None, Option(min=1, max=65535, help="5000 by default, or any free one.")
+    ] = None,
+    browser: Annotated[bool, Option(help="Open the page in a browser.")] = True,
+    tracking_uri: options.TrackingUri = None,
+) -> None:
+    """Open the latest comparison in MLflow, served to this machine only."""
+    from ..storage import archive, server, view
+    from ..storage.client import Client
+
+    store = Client(tracking_uri, create=False)
+    experiment, _ = archive.latest(store, [problem] if problem else [])[0]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        server.reach(store.uri, port) as (address, process),
+    ):
+        print(view.link(address, experiment), flush=True)
+        if browser:
+            webbrowser.open(view.link(address, experiment))
+        if process:
+            _console(stderr=True).print("Press Ctrl-C to stop.")
+            process.wait()
+
+
+@app.command()
+def paths(
+    surface: Annotated[str, Argument(help="regression, ravine, rosenbrock or saddle.")] = "ravine",
+    optimizer: options.Optimizers = None,
+    steps: Annotated[int | None, Option(help="100 by default; 500 for rosenbrock.")] = None,
+    output: Annotated[Path, Option(help="A PNG, SVG or PDF picture, or a GIF animation.")] = Path(
+        "paths.png"
+    ),
+) -> None:
+    """Draw optimizers' paths over a loss of two parameters. A rate that isn't given is tuned."""
+    from ..problems.builtin.surfaces import SURFACES
+    from ..report import contours, figures
+
+    if surface.lower() not in SURFACES:
+        raise unknown("surface", surface, SURFACES)
+    chosen = SURFACES[surface.lower()]
+    steps = whole_number("steps", chosen.steps if steps is None else steps, 1, 100_000)
+    figures.check_picture(output, (".png", ".svg", ".pdf", ".gif"))
+    quiet.start_tensorflow()
+    from ..contenders.parsing import resolve
+    from ..training.tensorflow.paths import follow
+
+    found = [follow(chosen, spec, steps) for spec in resolve(optimizer or ["classic"])]
+    contours.draw(chosen, found, output)
+    print(f"Wrote {output}")
+
+
+@app.command("list")
+def list_names() -> None:
+    """List the optimizers, problems and schedules."""
+    quiet.start_tensorflow()
+    from .. import problems
+    from ..contenders import registry, schedules
+
+    summaries = {
+        name: kind.__doc__.splitlines()[0] for name, kind in sorted(registry.BUILT_IN.items())
+    }
+    sections = {
+        "Optimizers (and any of Keras's, as keras.Adam)": summaries,
+        "Groups": {name: ", ".join(registry.GROUPS[name]) for name in ("classic", "default")}
+        | {"modern": "all but the classic ones", "all": "every optimizer above"},
+        "Problems": {name: entry[-1] for name, entry in problems.BUILT_IN.items()},
+    }
+    for title, rows in sections.items():
+        print(title, *(f"  {name:<21}{text}" for name, text in rows.items()), "", sep="\n")
+    print(f"Schedules\n  {', '.join(schedules.NAMES)}")

@@ -1,0 +1,1 @@
+"""Naming optimizers, and lining them up with batch sizes and schedules."""

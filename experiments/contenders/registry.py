@@ -1,0 +1,49 @@
+"""The optimizers that have a name."""
+
+import re
+from types import ModuleType
+from typing import Any
+
+import keras
+
+import kopt._api
+
+from .. import userfiles
+from ..errors import KoptError, unknown
+
+
+def _algorithms(module: ModuleType) -> dict[str, Any]:
+    """Without base classes and wrappers, whose names end alike."""
+    classes = {
+        k: x for k, x in vars(module).items() if isinstance(x, type) and not k.endswith("Optimizer")
+    }
+    return {k: x for k, x in classes.items() if issubclass(x, keras.optimizers.Optimizer)}
+
+
+BUILT_IN = {name.lower(): kind for name, kind in _algorithms(kopt._api).items()}
+_CLASSIC = ("sgd", "momentum", "debiasedmomentum", "adagrad", "rmsprop", "adam")
+_MODERN = tuple(sorted(BUILT_IN.keys() - set(_CLASSIC)))
+GROUPS = {
+    "classic": _CLASSIC,
+    "default": (*_CLASSIC, "adamw", "muon", "soap", "schedulefreeadamw", "prodigy"),
+    "modern": _MODERN,
+    "all": _CLASSIC + _MODERN,
+}
+_KERAS = {f"keras.{name}": kind for name, kind in _algorithms(keras.optimizers).items()}
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[-_ ]", "", name).lower()
+
+
+def class_named(name: str) -> type:
+    if userfiles.is_reference(name):
+        kind = userfiles.load(name)
+        if not (isinstance(kind, type) and issubclass(kind, keras.optimizers.Optimizer)):
+            raise KoptError(f"{name} is not an optimizer class.")
+        return kind
+    wanted = _plain(name).replace("keras.optimizers.", "keras.").removeprefix("kopt.")
+    for known, kind in (BUILT_IN | _KERAS).items():
+        if _plain(known) == wanted:
+            return kind
+    raise unknown("optimizer", name, [*BUILT_IN, *GROUPS, *_KERAS])

@@ -1,0 +1,1 @@
+"""Where trials run: here, in local processes or on Dask."""

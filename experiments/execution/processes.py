@@ -1,0 +1,61 @@
+"""A worker in a local process."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import loky
+
+from ..records import Result
+from .remote import RemoteWorker, work
+
+_THREAD_LIMITS = ("TF_NUM_INTRAOP", "TF_NUM_INTEROP", "OMP_NUM", "OPENBLAS_NUM")
+
+
+def _initializer() -> Callable[[int], None]:
+    """What a worker runs first. As a local function it travels by value, and imports no kopt."""
+
+    def start(parent: int) -> None:
+        import signal
+        import threading
+        import time
+
+        def die_with_parent() -> None:
+            while os.getppid() == parent:
+                time.sleep(0.5)
+            os._exit(1)
+
+        threading.Thread(target=die_with_parent, daemon=True).start()
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        # Errors come back as results, and stdout may be reserved for JSON.
+        sink = os.open(os.devnull, os.O_WRONLY)
+        os.dup2(sink, 1)
+        os.dup2(sink, 2)
+
+    return start
+
+
+class ProcessWorker(RemoteWorker):
+    def __init__(self, *study: Any, jobs: int) -> None:
+        super().__init__(*study)
+        threads = max(1, loky.cpu_count() // jobs)
+        self._environment = {f"{name}_THREADS": str(threads) for name in _THREAD_LIMITS}
+        self._process: Any = None
+
+    def _run(self, task: bytes) -> Result | None:
+        if self.retired:
+            return None
+        package = None if self._process else self._package
+        self._process = self._process or loky.ProcessPoolExecutor(
+            1, initializer=_initializer(), initargs=(os.getpid(),), env=self._environment
+        )
+        try:
+            return self._process.submit(work, self._study, package, task).result()
+        except loky.BrokenProcessPool:
+            self._process = None
+            return None
+
+    def close(self) -> None:
+        super().close()
+        if self._process is not None:
+            self._process.shutdown(kill_workers=True)

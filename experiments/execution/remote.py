@@ -1,0 +1,91 @@
+"""A worker in another process. It keeps its trainer between trials, and only results come back."""
+
+import dataclasses
+import sys
+import threading
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import cloudpickle
+import keras
+
+from .. import problems, userfiles
+from ..contenders.contender import Contender
+from ..errors import KoptError, describe
+from ..problems.problem import Problem
+from ..records import Result, Trial
+from ..training.trainer import Trainer
+
+
+def _dumps(value: Any) -> bytes:
+    # A worker can't import the user's files, so their contents travel too.
+    for name in userfiles.loaded_modules():
+        cloudpickle.register_pickle_by_value(sys.modules[name])
+    return cloudpickle.dumps(value)
+
+
+def pack(problem: Problem) -> bytes:
+    context = (keras.config.floatx(), keras.config.dtype_policy().name)
+    try:
+        return _dumps((context, problem))
+    except Exception as error:
+        if problem.source:
+            return _dumps((context, problem.source))
+        raise KoptError(
+            "The problem can't be sent to other processes. Give a `tf.data` stream as a function "
+            f"that makes it. ({describe(error)})"
+        ) from error
+
+
+# A worker's state: one study's trainer.
+_lock = threading.Lock()
+_current: dict[str, tuple[Any, Trainer]] = {}
+
+
+def work(study: str, package: bytes | None, task: bytes) -> Result:
+    with _lock:
+        if study not in _current:
+            assert package is not None
+            _current.clear()
+            context, problem = cloudpickle.loads(package)
+            _enter(*context)
+            _current[study] = context, Trainer(problems.load(problem))
+        context, trainer = _current[study]
+        _enter(*context)
+        return trainer.run(*cloudpickle.loads(task))
+
+
+def _enter(floatx: str, policy: str) -> None:
+    # Keras keeps the policy for each thread, and Dask has several.
+    keras.config.set_floatx(floatx)
+    keras.config.set_dtype_policy(policy)
+
+
+class RemoteWorker:
+    """Waits for its process in a thread, so that the parent is free to log."""
+
+    retired = False
+
+    def __init__(self, study: str, contenders: Mapping[str, Contender], package: bytes) -> None:
+        self._study, self._contenders, self._package = study, contenders, package
+        self._thread = ThreadPoolExecutor(1)
+
+    def submit(self, contender: str, trial: Trial) -> Future[Result]:
+        chosen = self._contenders[contender]
+        return self._thread.submit(self._run_or_retry, chosen, trial, _dumps((chosen, trial)))
+
+    def _run_or_retry(self, contender: Contender, trial: Trial, task: bytes) -> Result:
+        for _ in range(2):
+            if (result := self._run(task)) is not None:
+                return dataclasses.replace(result, facts={**result.facts, "timing": "side by side"})
+        error = "Its worker died twice on one trial. It may have run out of memory."
+        return Result(contender.hyperparameters(trial.tuned), error=error)
+
+    def _run(self, task: bytes) -> Result | None:
+        """None if the worker died."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        self.retired = True
+        self._thread.shutdown(wait=False)

@@ -1,0 +1,46 @@
+"""Starting the workers for a study."""
+
+import contextlib
+import uuid
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+
+from ..contenders.contender import Contender
+from ..records import Result, Trial
+from ..training.trainer import Trainer
+from . import cluster, remote
+from .driver import Worker, finished
+from .processes import ProcessWorker
+
+
+class LocalWorker:
+    retired = False
+
+    def __init__(self, trainer: Trainer, contenders: Mapping[str, Contender]) -> None:
+        self._trainer, self._contenders = trainer, contenders
+
+    def submit(self, contender: str, trial: Trial) -> Future[Result]:
+        return finished(self._trainer.run(self._contenders[contender], trial))
+
+
+@contextlib.contextmanager
+def started(
+    trainer: Trainer, contenders: Mapping[str, Contender], jobs: int, scheduler: str | None
+) -> Iterator[list[Worker]]:
+    if jobs == 1 and scheduler is None:
+        yield [LocalWorker(trainer, contenders)]
+        return
+    package = remote.pack(trainer.problem)
+    study = uuid.uuid4().hex, contenders, package
+    with contextlib.ExitStack() as stack:
+        workers: list[remote.RemoteWorker]
+        if scheduler is None:
+            workers = [ProcessWorker(*study, jobs=jobs) for _ in range(jobs)]
+        else:
+            client = stack.enter_context(contextlib.closing(cluster.connect(scheduler)))
+            shared = client.scatter([package], broadcast=True, hash=False)
+            workers = [
+                cluster.DaskWorker(*study, client=client, address=address, shared=shared)
+                for address in client.nthreads()
+            ]
+        yield [stack.enter_context(contextlib.closing(worker)) for worker in workers]

@@ -1,0 +1,82 @@
+"""A problem's comparisons in MLflow, as a whole: starting over, concluding and reading back."""
+
+import dataclasses
+import json
+import time
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+
+from ..errors import KoptError, unknown
+from ..records import Run, Study
+from . import codec, view
+from .client import Client
+
+_REPORTED_CURVES = ("val_loss", "train_loss", "updates", "examples", "train_seconds")
+
+
+def generation(store: Client, experiment: str, inputs: str, fresh: bool) -> str:
+    """Starting over makes a new generation of trials. It deletes nothing."""
+    name = f"kopt.generation.{inputs}"
+    if fresh:
+        store.tag_experiment(experiment, name, uuid.uuid4().hex[:8])
+    return store.experiment_tags(experiment).get(name, "")
+
+
+def close_half_written(store: Client, experiment: str) -> None:
+    running = "tags.`kopt.trial` LIKE '%' and attributes.status = 'RUNNING'"
+    if suspects := {run.info.run_id for run in store.runs(experiment, running)}:
+        # A trial is written in one go once it has ended, so a live writer is soon done.
+        time.sleep(1)
+        for run in store.runs(experiment, running):
+            if run.info.run_id in suspects:
+                store.end(run.info.run_id, "KILLED")
+
+
+def conclude(store: Client, experiment: str, study: Study) -> None:
+    """Make this the comparison that `kopt report` and `kopt ui` show."""
+    manifest = {"format": codec.FORMAT, "time": time.time(), "study": dataclasses.asdict(study)}
+    text = json.dumps(manifest, ensure_ascii=False, separators=(",", ":"))
+    store.tag_experiment(experiment, "kopt.latest", text)
+    store.tag_experiment(experiment, view.TAG, view.state(study))
+
+
+def with_curves(store: Client, run: Run, names: Iterable[str] = _REPORTED_CURVES) -> Run:
+    curves = {**run.result.curves, **{name: store.history(run.id, name) for name in names}}
+    return dataclasses.replace(run, result=dataclasses.replace(run.result, curves=curves))
+
+
+def latest(store: Client, problems: Iterable[str] = ()) -> list[tuple[str, Study]]:
+    """The experiment and last comparison of these problems; or of all, the newest first."""
+    found = {
+        problem: (experiment, json.loads(tags["kopt.latest"]))
+        for problem, (experiment, tags) in store.experiments().items()
+        if "kopt.latest" in tags
+    }
+    if not found:
+        raise KoptError("This store holds no finished comparison. Run `kopt compare` first.")
+    codec.check_format(max(manifest["format"] for _, manifest in found.values()))
+    chosen = []
+    for problem in problems:
+        file, _, name = problem.rpartition(".py:")
+        spellings = (problem, problem.lower(), Path(problem).stem, f"{Path(file).stem}.{name}")
+        chosen.append(next((x for x in spellings if x in found), None))
+        if chosen[-1] is None:
+            raise unknown("compared problem", problem, found)
+    names = dict.fromkeys(chosen) or sorted(found, key=lambda x: -found[x][1]["time"])
+    return [(found[x][0], Study(**found[x][1]["study"])) for x in names if x]
+
+
+def runs_of(store: Client, experiment: str, study: Study) -> list[Run]:
+    """A comparison's runs, from the store alone."""
+    runs: dict[str, Run] = {}
+    for stored in store.runs(experiment, f"params.study = '{study.key}'"):
+        if stored.info.status in ("FINISHED", "FAILED"):
+            run = codec.decode(stored)
+            is_new = run.key not in runs or runs[run.key].result.error
+            if is_new and run.entry.key in study.contenders and run.trial.seed <= study.seeds:
+                runs[run.key] = run
+    return [
+        run if run.trial.phase != "final" or run.result.error else with_curves(store, run)
+        for run in runs.values()
+    ]

@@ -1,0 +1,84 @@
+"""How a run is written as MLflow's params, tags and metrics, and read back."""
+
+import ast
+import json
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from ..errors import KoptError
+from ..records import Entry, Result, Run, Study, Trial, metric_name
+from . import view
+from .client import Point
+
+FORMAT = 1
+_OWN_PARAMS = ("optimizer", "contender", "study", "seed", "batch_size", "schedule", "epochs")
+_FACTS = ("compiled_as", "timing", "version.")
+
+
+def points(name: str, values: Iterable[float], first_step: int) -> Iterator[Point]:
+    # MLflow would store inf as the largest finite number.
+    for step, value in enumerate(values, first_step):
+        yield metric_name(name), value if math.isfinite(value) else math.nan, step
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+def as_stored(hyperparameters: Mapping[str, Any]) -> dict[str, Any]:
+    """What is read back once these have been logged."""
+    return {k: _literal(str(x)) for k, x in sorted(hyperparameters.items()) if k not in _OWN_PARAMS}
+
+
+def check_format(version: int) -> None:
+    if version > FORMAT:
+        raise KoptError("These runs were logged by a newer kopt. Upgrade it to read them.")
+
+
+def decode(stored: Any) -> Run:
+    """A run with the last point of each curve, which is all that a search returns."""
+    params, tags, metrics = stored.data.params, stored.data.tags, stored.data.metrics
+    check_format(int(tags["kopt.format"]))
+    is_summary = re.compile(r"test_.*|compile_seconds|state_bytes").fullmatch
+    result = Result(
+        as_stored(params),
+        {name: [x] for name, x in metrics.items() if not is_summary(name)},
+        {name: x for name, x in metrics.items() if is_summary(name)},
+        {name: x for name, x in tags.items() if name.startswith(_FACTS)},
+        tags["diverged"] == "true",
+        tags.get("error"),
+    )
+    names, batch_size = (params["contender"], params["optimizer"]), _literal(params["batch_size"])
+    entry = Entry(tags["kopt.contender"], *names, batch_size, params["schedule"])
+    trial = Trial(tags["phase"], int(params["seed"]), json.loads(tags["kopt.tuned"]))
+    return Run(tags["kopt.trial"], entry, trial, result, tags["kopt.code"], stored.info.run_id)
+
+
+def encode(
+    run: Run, study: Study, inputs: str
+) -> tuple[list[Point], dict[str, Any], dict[str, str]]:
+    """Its metrics, params and tags."""
+    entry, trial, result = run.entry, run.trial, run.result
+    contender = entry.optimizer, entry.name, study.key, trial.seed, entry.batch_size, entry.schedule
+    params = dict(zip(_OWN_PARAMS, (*contender, study.epochs), strict=True))
+    tags = {
+        "phase": trial.phase,
+        "diverged": str(result.diverged).lower(),
+        "kopt.format": str(FORMAT),
+        "kopt.inputs": inputs,
+        "kopt.contender": entry.key,
+        "kopt.tuned": json.dumps(trial.tuned),
+        "kopt.code": run.code,
+        **view.run_tags(study, entry),
+        **result.facts,
+        **({"error": result.error} if result.error else {}),
+    }
+    steps = len(result.curves.get("val_loss", ()))
+    series = {**result.curves, **{name: [x] for name, x in result.summary.items()}}
+    metrics = [p for name, xs in series.items() for p in points(name, xs, steps - len(xs))]
+    return metrics, {**result.hyperparameters, **params}, tags

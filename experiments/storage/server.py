@@ -1,0 +1,83 @@
+"""A lean MLflow server on loopback."""
+
+import contextlib
+import http.client
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+
+import psutil
+
+from ..errors import KoptError
+from . import database
+
+HOST = "127.0.0.1"
+_STARTUP_SECONDS = 120
+
+
+def free_port(wanted: int = 0) -> int | None:
+    with socket.socket() as probe:
+        if os.name == "posix":
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((HOST, wanted))
+        except OSError:
+            return None
+        return probe.getsockname()[1]
+
+
+def _answers(port: int) -> bool:
+    with (
+        contextlib.suppress(OSError),
+        contextlib.closing(http.client.HTTPConnection(HOST, port, timeout=2)) as connection,
+    ):
+        connection.request("GET", "/health")
+        return connection.getresponse().status == 200
+    return False
+
+
+@contextlib.contextmanager
+def reach(
+    uri: str, port: int | None = None
+) -> Iterator[tuple[str, "subprocess.Popen[bytes] | None"]]:
+    """The address of a server for this store, once it answers, and its process if it is new."""
+    if uri.startswith(("http://", "https://")):
+        yield re.sub(r"://.*@", "://", uri).rstrip("/"), None
+        return
+    chosen = free_port(port) if port else free_port(5000) or free_port()
+    if chosen is None:
+        raise KoptError(f"Port {port} is in use. Choose another with --port.")
+    command = [sys.executable, "-m", "mlflow", "server", "--workers", "1"]
+    command += ["--host", HOST, "--port", str(chosen)]
+    # In the environment, since every user of the machine can read a command line.
+    environment = os.environ | {
+        "MLFLOW_BACKEND_STORE_URI": uri,
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    }
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+        try:
+            deadline = time.monotonic() + _STARTUP_SECONDS
+            while not _answers(chosen):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    reason = database.without_password(log.read(), uri)[-500:]
+                    raise KoptError(f"MLflow's server didn't start. {reason}")
+                time.sleep(0.2)
+            yield f"http://{HOST}:{chosen}", process
+        finally:
+            _stop(process)
+
+
+def _stop(process: "subprocess.Popen[bytes]") -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for child in psutil.Process(process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
+    process.kill()
+    process.wait()

@@ -1,0 +1,1 @@
+"""One epoch loop, over a `Runner` for the backend."""

@@ -1,0 +1,1 @@
+"""The compiled TensorFlow runner. Nothing else in the lab imports TensorFlow."""

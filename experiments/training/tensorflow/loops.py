@@ -1,0 +1,106 @@
+"""A pass over a split, one call of a model's own step for each batch."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from ...errors import KoptError
+from ...records import metric_name
+
+Logs = dict[str, Any]
+
+
+def signature(batch: Any) -> Any:
+    """A batch's types, with any number of examples."""
+
+    def spec(x: Any) -> Any:
+        if x is None:
+            return None
+        x = x if tf.is_tensor(x) or hasattr(x, "values") else tf.convert_to_tensor(x)
+        found = tf.type_spec_from_value(x)
+        is_dense = isinstance(found, tf.TensorSpec)
+        return tf.TensorSpec([None, *x.shape[1:]], x.dtype) if is_dense else found
+
+    return tf.nest.map_structure(spec, batch)
+
+
+def tallied(step: Callable[[Any], Logs]) -> Callable[[Any], Any]:
+    """A step that returns (loss × examples, examples, loss)."""
+
+    def run(batch: Any) -> Any:
+        logs = step(batch)
+        if "loss" not in logs:
+            raise KoptError(f"The model's steps must report `loss`, but report {sorted(logs)}.")
+        loss = tf.reduce_mean(tf.cast(logs["loss"], "float32"))
+        first = next(x for x in tf.nest.flatten(batch) if x is not None)
+        examples = tf.cast(tf.shape(first)[0], "float32")
+        return tf.stack([loss * examples, examples, loss])
+
+    return run
+
+
+def _add(tally: Any, batch_tally: Any) -> Any:
+    return tally * [1.0, 1.0, 0.0] + batch_tally
+
+
+def over_arrays(step: Callable[[Any], Any], data: Any, order: Any, size: int, whole: Any) -> Any:
+    """In the graph: `whole` batches of the rows in `order`, then the short batch, if any."""
+
+    def run(rows: Any) -> Any:
+        return step(tf.nest.map_structure(lambda x: x if x is None else tf.gather(x, rows), data))
+
+    count = order.shape[0] // size
+    batches, tally = tf.reshape(order[: count * size], (count, size)), tf.zeros(3)
+    if count:
+        _, tally = tf.while_loop(
+            lambda i, _: i < whole,
+            lambda i, tally: (i + 1, _add(tally, run(tf.gather(batches, i)))),
+            (0, tally),
+            parallel_iterations=1,
+        )
+    return _add(tally, run(order[count * size :])) if order.shape[0] % size else tally
+
+
+def over_stream(step: Callable[[Any, Any], Any], batches: Iterable[Any]) -> Any:
+    tally = tf.zeros(3)
+    for batch in batches:
+        tally = step(tally, batch)
+    return tally
+
+
+def adding(step: Callable[[Any], Any]) -> Callable[[Any, Any], Any]:
+    return lambda tally, batch: _add(tally, step(batch))
+
+
+def packed(
+    function: Callable[..., Logs], *example: Any, xla: bool = False
+) -> Callable[..., dict[str, float]]:
+    """Compile a function that returns named numbers. They cross into Python as one tensor."""
+    names: list[str] = []
+
+    def run(*arguments: Any) -> Any:
+        logs = function(*arguments)
+        names[:] = map(metric_name, logs)
+        return tf.stack([tf.cast(x, "float64") for x in logs.values()])
+
+    untraced = tf.function(run, jit_compile=xla or None, autograph=False)
+    compiled = untraced.get_concrete_function(*example)
+    return lambda *arguments: dict(zip(names, compiled(*arguments).numpy().tolist(), strict=True))
+
+
+def assign(variables: list[Any], values: list[Any]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value)
+
+
+def finish(model: keras.Model, tally: Any) -> Logs:
+    """The pass's loss and scalar metrics. The metrics are left reset for the next pass."""
+    metrics = model.get_metrics_result()
+    results = {k: tf.cast(x, "float32") for k, x in metrics.items() if x.shape == ()}
+    model.reset_metrics()
+    # Keras's own steps report the running mean. A custom one may report each batch's loss.
+    is_running_mean = tf.equal(results.get("loss", float("nan")), tally[2])
+    results["loss"] = tf.where(is_running_mean, tally[2], tally[0] / tally[1])
+    return results

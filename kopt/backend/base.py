@@ -1,0 +1,132 @@
+"""What kopt asks of a backend, with the answers that plain Keras gives."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import keras
+import numpy as np
+from keras import ops
+
+Tensor: TypeAlias = Any
+Variable: TypeAlias = Any
+Function: TypeAlias = Callable[..., Any]
+
+
+def dtype_of(x: Tensor) -> str:
+    return keras.backend.standardize_dtype(x.dtype)
+
+
+def working_dtype(x: Tensor) -> str:
+    return "float64" if dtype_of(x) == "float64" else "float32"
+
+
+def map_tree(function: Function, tree: Any, *others: Any) -> Any:
+    """Over nested lists and dicts. `keras.tree` takes several times as long."""
+    if isinstance(tree, dict):
+        return {key: map_tree(function, tree[key], *(o[key] for o in others)) for key in tree}
+    if isinstance(tree, list):
+        return [map_tree(function, *leaves) for leaves in zip(tree, *others, strict=True)]
+    return function(tree, *others)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A sparse gradient, with repeated rows summed.
+
+    Row `indices[i]` has the gradient `sums[slots[i]]`. Spare sums are 0, so that no shape depends
+    on how many rows are distinct, and the norm of `sums` is that of the dense gradient.
+    """
+
+    indices: Tensor
+    slots: Tensor
+    sums: Tensor
+
+
+class Backend:
+    name: str = keras.backend.backend()
+    pays_per_variable = True
+    """Whether each variable that a step touches has a fixed price."""
+
+    def handle(self, variable: Variable) -> Variable:
+        """The object to read and assign on the current replica."""
+        return variable
+
+    def read(self, x: Any) -> Tensor:
+        return x.value if isinstance(x, keras.Variable) else x
+
+    def assign(self, target: Any, value: Tensor) -> Tensor | None:
+        """Store the value if the target is a variable, and hand it back if not."""
+        if not isinstance(target, keras.Variable):
+            return value
+        target.assign(value)
+        return None
+
+    def as_tensor(self, x: Any, dtype: str) -> Tensor:
+        if isinstance(x, int | float | list):
+            # On JAX, Keras passes Python floats through float32 on their way to float64.
+            x = ops.convert_to_tensor(np.asarray(x, dtype), dtype)
+        return ops.cast(self.read(x), dtype)
+
+    def stack(self, tensors: Sequence[Tensor]) -> Tensor:
+        return ops.stack(list(tensors))
+
+    def in_place(self, function: Function, fuse: bool = True) -> Function:
+        """Turn the pure `function(values, *inputs) -> new values` into one on variables.
+
+        The arguments nest lists and dicts. Among the values, variables are assigned, and the new
+        version of a plain tensor is returned.
+        """
+
+        def run(targets: Any, *inputs: Any) -> Any:
+            new = function(*map_tree(self.read, [targets, *inputs]))
+            return map_tree(self.assign, targets, new)
+
+        return run
+
+    def unrecorded(self, method: Function) -> Function:
+        """Keep a method away from AutoGraph and from autograd."""
+        return method
+
+    def eagerly(self) -> contextlib.AbstractContextManager[Any]:
+        """Step out of tracing, where a value computed now would be lost."""
+        return contextlib.nullcontext()
+
+    def is_sparse(self, gradient: Tensor) -> bool:
+        return False
+
+    def summed_rows(self, gradient: Tensor) -> Rows:
+        raise NotImplementedError
+
+    def update_rows(self, function: Function, variables: Any, rows: Rows) -> None:
+        """Set some rows of the variables to `function(their rows, their gradient)`."""
+        raise NotImplementedError
+
+    def dense(self, gradient: Tensor, variable: Variable) -> Tensor:
+        dtype = None if ops.is_tensor(gradient) else working_dtype(variable)
+        return ops.convert_to_tensor(gradient, dtype, sparse=False)
+
+    def all_finite(self, gradients: Sequence[Tensor]) -> Tensor:
+        values = [g.values if self.is_sparse(g) else g for g in gradients if g is not None]
+        return ops.all(self.stack([ops.all(ops.isfinite(x)) for x in values]))
+
+    def replica_count(self) -> int:
+        """The replicas that need an explicit sum. JAX and PyTorch make theirs beforehand."""
+        return 1
+
+    def sum_over_replicas(self, tensors: Any) -> Any:
+        return tensors
+
+    def on_every_copy(self, variable: Variable, update: Function, *args: Any) -> None:
+        """Run `update` once for each device that holds a copy of the variable."""
+        update(*args)
+
+    def side_channel(self) -> tuple[Function, Callable[[], float]]:
+        """A function that sends a number out of a compiled step, and one that reads the latest."""
+        latest = {"value": math.nan}
+        return lambda x: latest.update(value=x), lambda: float(latest["value"])
+
+
+BACKEND = Backend()

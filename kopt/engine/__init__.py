@@ -1,0 +1,1 @@
+"""One step of a rule: gradients, buckets of variables, how state is stored, and averages."""

@@ -1,0 +1,293 @@
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+import tensorflow as tf
+from keras import layers, ops
+from kopt.experiments import KoptError, Problem, problems, train
+from kopt.experiments.contenders import schedules
+from kopt.experiments.contenders.contender import line_up
+from kopt.experiments.problems.builtin import synthetic
+from kopt.experiments.records import Trial
+from kopt.experiments.training.trainer import Trainer
+from support.lab import X, Y, regressor, run_trial, tiny
+
+import kopt
+
+
+def fit_alike(problem, optimizer, batch_size, epochs=3, seed=1, callbacks=(), **compile_options):
+    """Plain `fit` from the trial's first weights, on the trial's batches."""
+    keras.utils.set_random_seed(seed)
+    model, rng = problem.build_model(), np.random.default_rng(seed)
+    model.compile(optimizer, **{"loss": model.loss} | compile_options)
+    parts = []
+    for _ in range(epochs):
+        order = rng.permutation(problem.train.examples)
+        rows = problem.train.map(lambda x, order=order: x[order])
+        parts.append(tf.data.Dataset.from_tensor_slices(rows).batch(batch_size))
+    batches = tf.data.Dataset.from_tensor_slices(parts).flat_map(lambda part: part).repeat()
+    history = model.fit(
+        batches,
+        epochs=epochs,
+        steps_per_epoch=len(parts[0]),
+        shuffle=False,
+        verbose=0,
+        callbacks=list(callbacks),
+    )
+    return model, history.history["loss"]
+
+
+def assert_like_fit(problem, result, model, train_losses, tolerance=1e-4):
+    def loss(split):
+        return model.evaluate(
+            tf.data.Dataset.from_tensors(split.data), verbose=0, return_dict=True
+        )["loss"]
+
+    assert result.curves["train_loss"][1:] == pytest.approx(train_losses, rel=tolerance)
+    assert result.score == pytest.approx(loss(problem.validation), rel=tolerance)
+    assert result.summary["test_loss"] == pytest.approx(loss(problem.test), rel=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "schedule"), [(32, "warmup-cosine"), ("full", "constant"), (1, "step")]
+)
+def test_it_ends_with_the_weights_of_fit_and_the_saved_model_resumes(folder, batch_size, schedule):
+    problem = tiny(
+        lambda: regressor(layers.BatchNormalization()) if batch_size != 1 else regressor()
+    )
+    length = problem.train.batch_length(batch_size)
+    updates = 3 * problem.train.batch_count(batch_size)
+    model, train_losses = fit_alike(
+        problem, kopt.Momentum(schedules.build(schedule, 0.01, updates)), length
+    )
+    result = run_trial(Trainer(problem), "momentum", batch_size=batch_size, schedule=schedule)
+    assert_like_fit(problem, result, model, train_losses)
+    assert (result.curves["examples"][-1], result.curves["updates"][-1]) == (210, updates)
+    assert result.facts["compiled_as"] == "xla"
+
+    train(
+        problem, "momentum", epochs=3, batch_size=batch_size, schedule=schedule, save="model.keras"
+    )
+    saved = keras.models.load_model("model.keras")
+    for _ in range(2):
+        for ours, theirs in zip(saved.get_weights(), model.get_weights(), strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=1e-5)
+        saved.train_on_batch(X, Y), model.train_on_batch(X, Y)
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "keras.Adam", "schedulefreeadamw"])
+def test_a_trial_depends_on_its_seed_and_not_on_earlier_trials(optimizer):
+    problem = tiny(lambda: regressor(layers.BatchNormalization(), layers.Dropout(0.5)))
+    wanted = {"learning_rate": 0.02, "beta_1": 0.8}
+    alone, trainer = run_trial(Trainer(problem), optimizer, 2, wanted), Trainer(problem)
+    other = run_trial(trainer, optimizer, 3, {"learning_rate": 1e30, "beta_1": 0.5})
+    later = run_trial(trainer, optimizer, 2, wanted)
+    assert (
+        other.diverged and len(other.curves["val_loss"]) == 2 and "test_loss" not in other.summary
+    )
+    assert other.curves["val_loss"][0] != later.curves["val_loss"][0]
+    assert {**later.curves, "train_seconds": 0} == {**alone.curves, "train_seconds": 0}
+    assert (later.summary["compile_seconds"] == 0) == (optimizer != "keras.Adam")
+
+
+def test_a_keras_optimizer_is_not_handed_to_xla_for_each_point_of_a_wide_search():
+    trainer = Trainer(tiny())
+    (contender,) = line_up(trainer.problem, "keras.Adam", None, "constant", 2)
+    tune, final = (trainer.run(contender, Trial(x, 0, {"beta_1": 0.5})) for x in ("tune", "final"))
+    assert (tune.facts["compiled_as"], final.facts["compiled_as"]) == ("graph", "xla")
+    assert tune.score == pytest.approx(final.score, rel=1e-5)
+
+
+def test_another_threads_random_numbers_leave_a_seeds_weights_alone():
+    def disturbed():
+        with ThreadPoolExecutor() as other:
+            other.submit(random.random)
+        return regressor()
+
+    calm, busy = (Trainer(tiny(build)).first_values(1) for build in (regressor, disturbed))
+    assert all(map(np.array_equal, calm, busy))
+
+
+def test_norms_rates_and_state_size_are_measured():
+    trainer = Trainer(tiny())
+    result = run_trial(trainer, "sgd(learning_rate=0.1)", batch_size="full", schedule="exponential")
+    rates = [0.1 * 0.01 ** (t / 3) for t in range(3)]
+    assert result.curves["learning_rate"] == pytest.approx(rates[:1] + rates)
+    assert result.curves["update_norm"] == pytest.approx(
+        np.multiply(rates, result.curves["grad_norm"]), rel=1e-4
+    )
+    assert run_trial(trainer).summary["state_bytes"] == pytest.approx(2 * 4 * 49, abs=100)
+
+
+def test_schedule_free_is_judged_at_its_average_with_fresh_statistics():
+    problem = tiny(lambda: regressor(layers.BatchNormalization()))
+    hooks = [kopt.AveragedWeights(problem.train.data[0], batch_size=35)]
+    model, train_losses = fit_alike(problem, kopt.ScheduleFreeSGD(), 35, callbacks=hooks)
+    assert_like_fit(
+        problem, run_trial(Trainer(problem), "schedulefreesgd", batch_size=35), model, train_losses
+    )
+
+
+def test_frames_dicts_several_outputs_and_sample_weights():
+    def build():
+        left, right = keras.Input((3,), name="left"), keras.Input((1,), name="right")
+        hidden = layers.Dense(4)(layers.Concatenate()([left, right]))
+        model = keras.Model(
+            {"left": left, "right": right}, [layers.Dense(1)(hidden) for _ in range(2)]
+        )
+        model.compile(loss=["mse", "mae"])
+        return model
+
+    frame = pd.DataFrame(X.astype("float64"))
+    problem = Problem(
+        build, ({"left": frame[[0, 1, 2]], "right": frame[[3]]}, [Y, -Y], np.abs(X[:, 0]))
+    )
+    assert_like_fit(problem, run_trial(Trainer(problem)), *fit_alike(problem, kopt.Adam(), 32))
+
+
+class OwnStep(keras.Sequential):
+    """Reports each batch's loss, and leaves Keras's tracker alone."""
+
+    def train_step(self, data):
+        with tf.GradientTape() as tape:
+            loss = self.test_step(data)["loss"]
+        self.optimizer.apply_gradients(
+            zip(tape.gradient(loss, self.weights), self.weights, strict=True)
+        )
+        return {"loss": loss}
+
+    def test_step(self, data):
+        return {"loss": ops.mean(ops.abs(self(data[0]) - data[1]))}
+
+
+def test_a_custom_step_on_an_unbuilt_model():
+    def build():
+        model = OwnStep([layers.Dense(1, kernel_initializer="zeros")])
+        model.compile()
+        return model
+
+    problem = tiny(build)
+    result = run_trial(Trainer(problem), "sgd(learning_rate=0)")
+    assert result.curves["train_loss"] == pytest.approx([np.abs(problem.train.data[1]).mean()] * 4)
+
+
+def test_shared_pretrained_layers_start_each_trial_as_loaded_and_are_left_so():
+    frozen, tuned = layers.Dense(8, trainable=False), layers.Dense(8)
+    for layer in (frozen, tuned):
+        layer.build((None, 8))
+    loaded, trainer = tuned.get_weights()[0], Trainer(tiny(lambda: regressor(frozen, tuned)))
+    first = run_trial(trainer, seed=1, settings={"learning_rate": 0.1})
+    assert np.array_equal(tuned.get_weights()[0], loaded)
+    assert sum(np.array_equal(x, loaded) for x in trainer.first_values(2)) == 1
+    assert run_trial(trainer, seed=1, settings={"learning_rate": 0.1}).score == first.score
+
+
+def test_mixed_precision_scales_the_loss():
+    keras.config.set_dtype_policy("mixed_float16")
+    try:
+        problem = Problem(regressor, (X, Y / 10))
+        result = run_trial(Trainer(problem), "sgd", epochs=6)
+        assert_like_fit(problem, result, *fit_alike(problem, kopt.SGD(), 32, 6), tolerance=0.01)
+        assert result.curves["grad_norm"][-1] < 10
+    finally:
+        keras.config.set_dtype_policy("float32")
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        lambda x: x + tf.stop_gradient(0 * tf.strings.to_number(tf.strings.as_string(x))),
+        lambda x: x + tf.random.normal(tf.shape(x)),
+    ],
+)
+def test_layers_that_xla_cannot_run_get_a_graph_and_stay_reproducible(operation):
+    trainer = Trainer(tiny(lambda: regressor(layers.Lambda(operation, output_shape=(8,)))))
+    first, _, again = (run_trial(trainer, seed=seed) for seed in (1, 2, 1))
+    assert first.facts["compiled_as"] == "graph"
+    assert first.curves["val_loss"] == again.curves["val_loss"]
+
+
+class Batches(keras.utils.PyDataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, i):
+        return X[30 * i : 30 * i + 30].astype("float64"), Y[30 * i : 30 * i + 30]
+
+
+def dataset():
+    return tf.data.Dataset.from_tensor_slices((X, Y)).batch(30)
+
+
+@pytest.mark.parametrize("stream", [Batches, dataset, lambda: dataset])
+def test_streams_train_as_fit_does(stream):
+    result = run_trial(Trainer(Problem(regressor, stream(), stream())))
+    keras.utils.set_random_seed(1)
+    history = regressor(optimizer=kopt.Adam()).fit(
+        dataset(), validation_data=dataset(), epochs=3, verbose=0, shuffle=False
+    )
+    assert result.curves["val_loss"][1:] == pytest.approx(history.history["val_loss"], rel=1e-5)
+    assert result.curves["examples"][-1] == 300
+
+
+SAME = regressor()
+
+
+@pytest.mark.parametrize(
+    ("problem", "message"),
+    [
+        (lambda: Problem(SAME, (X, Y)), "must be a function"),
+        (lambda: tiny(lambda: SAME), "a new model each time"),
+        (lambda: tiny(lambda: keras.Sequential([layers.Dense(1)])), "has been compiled"),
+        (lambda: Problem(regressor, (X, Y[1:])), r"one length .* \[99, 100\]"),
+        (lambda: Problem(regressor, (X[:5], Y[:5])), "too few to split"),
+        (lambda: Problem(regressor, (X[:, :2], Y)), "can't be trained on this data"),
+        (lambda: Problem(regressor, (X * np.nan, Y)), "NaN or inf in the data"),
+        (lambda: Problem(regressor, (pd.DataFrame({"city": ["a"] * 100}), Y)), "city"),
+        (lambda: Problem(regressor, dataset()), "give `validation=`"),
+        (lambda: Problem(regressor, dataset().repeat(), dataset()), "never ends"),
+    ],
+)
+def test_a_wrong_problem_is_explained(problem, message):
+    with pytest.raises(KoptError, match=message):
+        run_trial(Trainer(problem()))
+
+
+def test_missing_splits_are_made_reproducibly_and_share_no_example():
+    rows = np.arange(100.0)
+    first, second = (Problem(regressor, (rows, rows)) for _ in range(2))
+    splits = [split.data[0] for split in (first.train, first.validation, first.test)]
+    assert [len(x) for x in splits] == [70, 15, 15]
+    assert np.array_equal(np.sort(np.concatenate(splits)), rows)
+    assert np.array_equal(second.test.data[0], splits[2])
+
+
+@pytest.fixture(scope="module")
+def linear():
+    problem = problems.load("linear")
+    x, y = (a.astype("float64") for a in problem.train.data)
+    design = np.column_stack([x, np.ones(len(x))])
+    assert np.linalg.cond(design.T @ design) == pytest.approx(synthetic.CONDITION_NUMBER, rel=1e-4)
+    return Trainer(problem), np.mean((design @ np.linalg.lstsq(design, y)[0] - y) ** 2)
+
+
+RATES = {
+    "sgd": 0.9,
+    "momentum": 0.3,
+    "debiasedmomentum": 1,
+    "adagrad": 2,
+    "rmsprop": 0.03,
+    "adam": 0.1,
+}
+
+
+@pytest.mark.parametrize(("optimizer", "rate"), RATES.items())
+def test_each_classic_optimizer_reaches_least_squares(linear, optimizer, rate):
+    trainer, least = linear
+    result = run_trial(
+        trainer, optimizer, 1, {"learning_rate": rate}, "full", "cosine", epochs=1000
+    )
+    assert result.curves["train_loss"][-1] == pytest.approx(least, rel=1e-3)

@@ -1,0 +1,146 @@
+"""Optimizers with one deliberate fault each, for the contract to catch."""
+
+import os
+
+import keras
+from keras import ops
+
+import kopt
+from kopt.backend import backend
+from kopt.backend.keras_internals import call_counter
+from kopt.rules import State, zeros
+from kopt.testing.harness import native
+
+
+class Ascends(kopt.SGD):
+    def rule(self, g, w, state, h):
+        return -h.learning_rate * g, state
+
+
+class DividesByZero(kopt.Optimizer):
+    def rule(self, g, w, state, h):
+        return h.learning_rate * g / ops.abs(g), state
+
+
+class CountsInPython(kopt.Optimizer):
+    calls = 0
+
+    def rule(self, g, w, state, h):
+        self.calls += 1
+        return h.learning_rate * g / self.calls, state
+
+
+class ReadsSelf(kopt.Optimizer):
+    damping: float = kopt.number(0.5)
+
+    def rule(self, g, w, state, h):
+        return h.learning_rate * self.damping * g, state
+
+
+class RoundsToFloat32(kopt.Optimizer):
+    def rule(self, g, w, state, h):
+        return ops.cast(ops.cast(h.learning_rate, "float32"), g.dtype) * g, state
+
+
+class KeepsItsOwnWeights(kopt.Optimizer):
+    def init(self, w, h):
+        return State(copy=w)
+
+    def rule(self, g, w, state, h):
+        copy = state["copy"] - h.learning_rate * g
+        return w - copy, State(copy=copy)
+
+
+class HasNarrowState(kopt.Optimizer):
+    def init(self, w, h):
+        return zeros(ops.cast(w, "float16"), "last")
+
+    def rule(self, g, w, state, h):
+        return h.learning_rate * g, State(last=ops.cast(g, "float16"))
+
+
+class ForgetsWeightDecay(kopt.SGD):
+    applies_weight_decay = True
+
+
+class IsNotElementwise(kopt.Optimizer):
+    elementwise = True
+
+    def rule(self, g, w, state, h):
+        return h.learning_rate * kopt.rules.ratio(g, kopt.rules.norm(g)), state
+
+
+class DoesNotRest(kopt.Momentum):
+    rests_without_gradient = True
+
+
+class ForgetsItsState(kopt.Momentum):
+    def load_own_variables(self, store):
+        pass
+
+
+class SchedulesByBatch(kopt.SGD):
+    @kopt.SGD.learning_rate.getter
+    def learning_rate(self):
+        return self._rate_source(call_counter(self)) if self._is_scheduled else self._rate_source
+
+
+class KnowsItsBackend(kopt.Optimizer):
+    def rule(self, g, w, state, h):
+        return h.learning_rate * g * len(keras.backend.backend()), state
+
+
+class DropsASetting(kopt.SGD):
+    def get_config(self):
+        return super().get_config() | {"weight_decay": None}
+
+
+class StepsAfterConstraining(kopt.SGD):
+    def apply(self, grads, trainable_variables=None):
+        super().apply(grads, trainable_variables)
+        for g, w in zip(grads, trainable_variables, strict=True):
+            w.assign_sub(self.learning_rate * g)
+
+
+class SkipsPlainVariables(kopt.SGD):
+    def apply(self, grads, trainable_variables=None):
+        if isinstance(trainable_variables[0], keras.Variable):
+            super().apply(grads, trainable_variables)
+
+
+class UnscalesInAnyWrapper(kopt.SGD):
+    """Keras's wrappers clear `loss_scale_factor`, which this takes for a sign of loss scaling."""
+
+    is_wrapped = False
+
+    def __setattr__(self, name, value):
+        if name == "loss_scale_factor" and hasattr(self, "built"):
+            self.is_wrapped = True
+        super().__setattr__(name, value)
+
+    def rule(self, g, w, state, h):
+        return h.learning_rate * (g / 2**15 if self.is_wrapped else g), state
+
+
+class HidesItsAverage(kopt.SGD):
+    """`SwapEMAWeights` reads the averages from an attribute."""
+
+    def build(self, variables):
+        super().build(variables)
+        if self.use_ema:
+            vars(self)["_model_variables_moving_average"] = list(variables)
+
+
+class SeedsFromItsProcess(kopt.SGD):
+    def rule(self, g, w, state, h):
+        return h.learning_rate * g * (1 + os.getpid() % 1000 / 1000), state
+
+
+class AveragesReplicasAgain(kopt.SGD):
+    def apply(self, grads, trainable_variables=None):
+        replicas = backend.replica_count()
+        if backend.name == "jax":
+            replicas = native().device_count()
+        elif backend.name == "torch" and native().distributed.is_initialized():
+            replicas = native().distributed.get_world_size()
+        super().apply([g / replicas for g in grads], trainable_variables)
