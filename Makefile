@@ -2,11 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n 2 --dist load --maxschedchunk 1
 ON_EVERY_BACKEND := tests/optimizers tests/released/test_models.py
+OLDEST_KERAS := $(shell sed -n 's/.*"keras>=\(.*\)".*/\1/p' pyproject.toml)
+NEAR_KERAS := $(patsubst %,tests/optimizers/test_%.py,hooks roles saving sharding) tests/released/test_models.py
 REFERENCES := tests/optimizers/test_references.py tests/optimizers/test_known_values.py
 
 export MLFLOW_DISABLE_TELEMETRY ?= true
 
-.PHONY: compare test test-rest references lint bench
+.PHONY: compare test test-rest references oldest lint bench
 
 compare: .venv/installed
 	$(BIN)/kopt compare $(ARGS)
@@ -22,6 +24,10 @@ test-rest: .venv/installed-torch
 references: .venv/installed-dev
 	XLA_FLAGS= KERAS_BACKEND=tensorflow $(PYTEST) -m "" $(REFERENCES)
 	XLA_FLAGS= KERAS_BACKEND=jax $(PYTEST) -m "" $(REFERENCES)
+
+oldest: .venv/installed-dev
+	$(BIN)/pip install -q --no-deps --upgrade --target .venv/oldest keras==$(OLDEST_KERAS).0
+	PYTHONPATH=.venv/oldest KERAS_BACKEND=jax $(PYTEST) -m "" $(NEAR_KERAS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

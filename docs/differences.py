@@ -87,10 +87,10 @@ def schedule_free(home: Any) -> float:
 def muon_on_a_convolution(home: Any) -> float:
     """AdamW's first step is ±η for each weight. Muon's is not."""
     layer = layers.Conv1D(4, 3, use_bias=False, kernel_initializer="zeros")
-    head = layers.Dense(2, use_bias=False)
-    layer.build((None, 5, 4)), head.build((None, 4))
-    weights = layer.weights + head.weights
-    home.Muon(1.0).apply([tf.random.stateless_normal(w.shape, (0, 0)) for w in weights], weights)
+    model = keras.Sequential([keras.Input((5, 4)), layer, layers.Dense(2, use_bias=False)])
+    model.compile(home.Muon(1.0))
+    weights = model.weights
+    model.optimizer.apply([tf.random.stateless_normal(w.shape, (0, 0)) for w in weights], weights)
     return float(np.sqrt(np.mean(weights[0].numpy() ** 2)))
 
 

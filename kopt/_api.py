@@ -1,6 +1,7 @@
 """The public names of `kopt`."""
 
-from . import rules, testing
+from . import hooks as _hooks
+from . import rules, schedules, testing
 from .algorithms.adabelief import AdaBelief
 from .algorithms.adadelta import Adadelta
 from .algorithms.adafactor import Adafactor
@@ -29,7 +30,10 @@ from .algorithms.shampoo import Shampoo
 from .algorithms.soap import SOAP
 from .algorithms.yogi import Yogi
 from .callbacks import AveragedWeights, refresh_batch_norm
-from .loss_scale import LossScaleOptimizer
+from .model.roles import Role, set_role
 from .optimizer import Optimizer
 from .rules import Hyperparameters, State
 from .settings import flag, number, size
+from .wrappers import LossScaleOptimizer
+
+_hooks.install()

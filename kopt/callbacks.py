@@ -1,22 +1,29 @@
 """Validating and saving a Schedule-Free model at its averaged weights."""
 
+import collections
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from .backend import backend
-from .backend.keras_internals import all_layers, trained_by
-from .loss_scale import inner_optimizer
-from .optimizer import Optimizer
+from .backend.keras_internals import all_layers, saves_after_batch, trained_by
+from .wrappers import optimizers_of
+
+_ENOUGH_EXAMPLES = 1600
 
 
 def batch_norm_layers(model: keras.Model) -> list[keras.layers.BatchNormalization]:
     layers = all_layers(model)
     return [x for x in layers if isinstance(x, keras.layers.BatchNormalization) and x.trainable]
+
+
+def has_batch_norm(model: keras.Model) -> bool:
+    return bool(batch_norm_layers(model) or backend.native_norms(all_layers(model)))
 
 
 @backend.unrecorded
@@ -32,9 +39,9 @@ def refresh_batch_norm(
         batches: Batches of training inputs.
         forward: Replaces `model(x, training=True)`, for instance by a compiled version.
     """
-    layers = batch_norm_layers(model)
-    if not layers:
+    if not has_batch_norm(model):
         return
+    layers = batch_norm_layers(model)
     statistics = [v for layer in layers for v in (layer.moving_mean, layer.moving_variance)]
     before = [(v, ops.copy(v.value)) for v in model.non_trainable_variables]
     momenta = [layer.momentum for layer in layers]
@@ -42,9 +49,10 @@ def refresh_batch_norm(
     try:
         for layer in layers:
             layer.momentum = 0.0
-        for x in batches:
-            forward(x) if forward else model(x, training=True)
-            seen.append([ops.copy(v.value) for v in statistics])
+        with backend.averaging(backend.native_norms(all_layers(model))):
+            for x in batches:
+                forward(x) if forward else model(x, training=True)
+                seen.append([ops.copy(v.value) for v in statistics])
     finally:
         for layer, momentum in zip(layers, momenta, strict=True):
             layer.momentum = momentum
@@ -59,61 +67,104 @@ def refresh_batch_norm(
 class AveragedWeights(keras.callbacks.Callback):
     """Keeps a Schedule-Free model at its averaged weights, except while it trains.
 
-    Validation, checkpoints and early stopping then see the weights that you will use.
+    Validation, checkpoints and early stopping then see the weights that you will use. `fit` adds
+    this callback by itself. Pass your own only to measure batch normalization on other inputs.
 
     Args:
-        inputs: Training inputs, for a model with batch normalization, whose statistics were
-            gathered at the training weights. Arrays, or a dataset of batches.
-        batch_size: The size of a batch cut from arrays.
-        batches: How many batches to measure the statistics on.
+        inputs: Inputs for batch normalization, whose statistics were gathered at the training
+            weights. Arrays, or a dataset of batches. By default, those that `fit` trains on.
+        batch_size: The size of a batch cut from `inputs`, if those are arrays.
+        batches: How many batches to measure the statistics on, at most.
     """
 
     def __init__(self, inputs: Any = None, batch_size: int = 32, batches: int = 50) -> None:
         super().__init__()
         self.inputs, self.batch_size, self.batches = inputs, batch_size, batches
-        self._training = False
+        self._training, self._share, self._enough = False, 1.0, float("inf")
+        self._savers: list[keras.callbacks.Callback] = []
+        self._forward: Callable[[Any], Any] | None = None
 
-    def _swap(self, averaged: bool) -> None:
-        outer = inner_optimizer(self.model.optimizer)
-        trainable = {id(v) for v in self.model.trainable_variables}
-        for optimizer in getattr(outer, "optimizers", [outer]):
-            if isinstance(optimizer, Optimizer):
-                variables = [v for v in trained_by(optimizer) if id(v) in trainable]
-                optimizer.swap_weights(averaged, variables)
+    def _join(self, arguments: dict[str, Any], others: Sequence[keras.callbacks.Callback]) -> None:
+        """Learn from the arguments of `fit`. A generator among them is replaced, to listen in."""
+        self._savers = [x for x in others if getattr(x, "save_freq", "epoch") != "epoch"]
+        # Otherwise Keras would wait for each batch to end before it starts the next.
+        self.async_safe = not self._savers
+        model = arguments["self"]
+        if self.inputs is not None or (model.built and not has_batch_norm(model)):
+            return
+        self.inputs, self._enough = arguments.get("x"), _ENOUGH_EXAMPLES
+        self.batch_size = arguments.get("batch_size") or 32
+        if arguments.get("validation_data") is None:
+            self._share = 1 - (arguments.get("validation_split") or 0)
+        if isinstance(self.inputs, Iterator):
+            arguments["x"], self.inputs = self._remembering(self.inputs), collections.deque()
+
+    def _remembering(self, batches: Iterator[Any]) -> Iterator[Any]:
+        for batch in batches:
+            self.inputs.append(batch)
+            size = len(keras.tree.flatten(batch)[0])
+            if len(self.inputs) > min(self.batches, max(1, self._enough // size)):
+                self.inputs.popleft()
+            yield batch
 
     def _input_batches(self) -> Iterator[Any]:
-        arrays = keras.tree.flatten(self.inputs)
-        if not hasattr(arrays[0], "shape"):
-            for batch in itertools.islice(self.inputs, self.batches):
-                yield keras.utils.unpack_x_y_sample_weight(batch)[0]
-            return
-        # Strided, so that each batch spans the data even if that is sorted.
-        stride = max(1, len(arrays[0]) // self.batch_size)
-        for first in range(min(self.batches, stride)):
-            yield keras.tree.pack_sequence_as(self.inputs, [x[first::stride] for x in arrays])
+        is_nested = isinstance(self.inputs, dict | list | tuple)
+        arrays = keras.tree.flatten(self.inputs) if is_nested else [self.inputs]
+        if hasattr(arrays[0], "shape"):
+            # Strided, so that each batch spans the data even if that is sorted.
+            rows = int(arrays[0].shape[0] * self._share)
+            stride = max(1, rows // self.batch_size)
+            cuts = ([x[first:rows:stride] for x in arrays] for first in range(stride))
+            batches = (
+                keras.tree.pack_sequence_as(self.inputs, x) if is_nested else x[0] for x in cuts
+            )
+        else:
+            # A generator's batches may be arriving in another thread.
+            source = (
+                self.inputs.copy() if isinstance(self.inputs, collections.deque) else self.inputs
+            )
+            batches = (keras.utils.unpack_x_y_sample_weight(batch)[0] for batch in source)
+        examples = 0
+        for batch in itertools.islice(batches, self.batches):
+            yield keras.tree.map_structure(_as_input, batch)
+            if (examples := examples + keras.tree.flatten(batch)[0].shape[0]) >= self._enough:
+                return
+
+    def _swap(self, averaged: bool) -> None:
+        self._training = not averaged
+        trainable = {id(v) for v in self.model.trainable_variables}
+        for optimizer in optimizers_of(self.model):
+            optimizer.swap_weights(
+                averaged, [v for v in trained_by(optimizer) if id(v) in trainable]
+            )
 
     def _leave_training(self) -> None:
-        if self._training:
-            self._training = False
-            self._swap(averaged=True)
-            if self.inputs is not None:
-                refresh_batch_norm(self.model, self._input_batches())
-
-    def on_train_begin(self, logs: Any = None) -> None:
-        if self.inputs is None and batch_norm_layers(self.model):
+        if not self._training:
+            return
+        self._swap(averaged=True)
+        if not has_batch_norm(self.model):
+            return
+        try:
+            self._forward = self._forward or backend.training_pass(self.model)
+            refresh_batch_norm(self.model, self._input_batches(), self._forward)
+        except Exception as error:
+            # A model with its own `train_step` may not be callable on what `fit` is given.
             warnings.warn(
-                "This model has batch normalization, whose statistics won't suit the averaged "
-                "weights. Pass training inputs: `AveragedWeights(x_train)`.",
-                stacklevel=2,
+                "Batch normalization's statistics don't suit the averaged weights, since calling "
+                f"the model on its inputs failed ({type(error).__name__}: {error}). Pass inputs "
+                "that it takes to `kopt.AveragedWeights`, or use `kopt.refresh_batch_norm`.",
+                stacklevel=1,
             )
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._swap(averaged=False)
-        self._training = True
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if not self._training:
+            self._swap(averaged=False)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        # Before any `on_epoch_end`, so that the order of callbacks doesn't matter.
-        if self.params.get("steps") and batch + 1 >= self.params["steps"]:
+        if any(saves_after_batch(saver, batch) for saver in self._savers):
             self._leave_training()
 
     def on_test_begin(self, logs: Any = None) -> None:
@@ -121,3 +172,11 @@ class AveragedWeights(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._leave_training()
+
+
+def _as_input(x: Any) -> Any:
+    """A DataFrame, or another framework's tensor, as `fit` would hand it to the model."""
+    if x is None or ops.is_tensor(x):
+        return x
+    x = np.asarray(x.toarray() if hasattr(x, "toarray") else x)
+    return ops.convert_to_tensor(x, keras.config.floatx() if x.dtype.kind == "f" else None)

@@ -1,34 +1,24 @@
 """An optimizer's constructor, attributes and config, made from its declared fields."""
 
 import inspect
-import json
 import math
+from collections.abc import Mapping
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar, Self, TypeAlias, dataclass_transform
-
-import keras
-import numpy as np
-from keras import ops
+from typing import Any, ClassVar, dataclass_transform
 
 from . import docstrings
-from .backend import backend, dtype_of
 from .backend import keras_internals as internals
+from .rates import RATE, WithRate
 from .settings import POSITIVE, Field, Settings, flag, number, patterns, size
-
-LearningRate: TypeAlias = Any
-"""A number, a `LearningRateSchedule`, or a callable without arguments."""
-
-_RATE: Field = number(0.0)
 
 
 @dataclass_transform(eq_default=False)
-class Configurable(keras.optimizers.Optimizer):
+class Configurable(WithRate):
     """Fields declared on the class become checked arguments and attributes."""
 
     _declared_fields: ClassVar[dict[str, Field]] = {}
     _default_rate: ClassVar[float] = 0.001
     _positional: ClassVar[tuple[str, ...]] = ()
-    _has_stepped = _is_copy = _is_wrapped = False
 
     def __init_subclass__(cls, keyword_only: bool = False, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -65,15 +55,24 @@ class Configurable(keras.optimizers.Optimizer):
         rate_was_given = "learning_rate" in given
         rate = given.pop("learning_rate", self._default_rate)
         settings = Settings(self._declared_fields, given)
-        rate = rate if callable(rate) else _RATE.check("learning_rate", rate)
+        # A saved model must open, however it was trained.
+        if not internals.is_loading() and (reason := self._objection(settings.values)):
+            raise ValueError(reason)
+        settings.objection = self._objection
+        rate = rate if callable(rate) else RATE.check("learning_rate", rate)
         super().__init__(learning_rate=rate, name=name)
         # Keras's constructor has left plain attributes, which would hide the settings.
         for key in settings.fields:
             self.__dict__.pop(key, None)
         settings.typed_rate = rate
         self._settings, self._rate_was_given = settings, rate_was_given
-        if not callable(rate) and self._rate_source.dtype == "float64":
+        if callable(rate) or self._rate_source.dtype == "float64":
             self.learning_rate = rate
+
+    @staticmethod
+    def _objection(values: Mapping[str, Any]) -> str | None:
+        """Why the rule can't work with these settings, though each is in its range."""
+        return None
 
     def _wrap(self, inner: "Configurable", fields: dict[str, Field], given: dict[str, Any]) -> None:
         """Become `inner`'s wrapper: share its rate and settings, and add some fields to them."""
@@ -102,69 +101,6 @@ class Configurable(keras.optimizers.Optimizer):
         else:
             super().__setattr__(name, value)
 
-    @property
-    def _rate_source(self) -> Any:
-        return internals.rate_source(self)
-
-    @property
-    def _is_scheduled(self) -> bool:
-        return not isinstance(self._rate_source, keras.Variable)
-
-    def _replace_rate(self, source: Any) -> None:
-        internals.replace_rate_source(self, source)
-        if wrapped := getattr(self, "optimizer", None):
-            wrapped._replace_rate(source)
-
-    @property
-    def learning_rate(self) -> Any:
-        """The current rate. A schedule counts updates, not accumulated batches."""
-        if isinstance(self._rate_source, keras.optimizers.schedules.LearningRateSchedule):
-            return self._rate_source(self.iterations)
-        return self._rate_source() if self._is_scheduled else self._rate_source
-
-    @learning_rate.setter
-    def learning_rate(self, rate: LearningRate) -> None:
-        if callable(rate):
-            if self._is_wrapped:
-                raise ValueError("Set a schedule on the wrapper, not on the optimizer inside it.")
-            if self._has_stepped:
-                raise ValueError(
-                    "`learning_rate` can't become a schedule after the first step, which has been "
-                    "compiled without it. Give it to a new optimizer's constructor."
-                )
-            self._replace_rate(rate)
-        elif self._is_scheduled:
-            raise TypeError(
-                "This optimizer follows a schedule, so its `learning_rate` can't be set. "
-                "Construct it with a number instead."
-            )
-        elif _is_traced(rate):
-            self._rate_source.assign(rate)
-        else:
-            rate = self._settings.typed_rate = _RATE.check("learning_rate", rate)
-            self._rate_source.assign(backend.as_tensor(rate, self._rate_source.dtype))
-
-    def _rate_as_typed(self) -> float:
-        """0.01 rather than 0.009999999776, unless the variable has been assigned directly."""
-        stored = ops.convert_to_numpy(self._rate_source)
-        if stored == np.asarray(self._settings.typed_rate, stored.dtype):
-            return self._settings.typed_rate
-        return float(str(stored))
-
-    def _describe_rate(self) -> str:
-        if not self._is_scheduled:
-            return repr(self._rate_as_typed())
-        try:
-            return json.dumps(self._rate_source.get_config(), sort_keys=True, default=str)
-        except (AttributeError, NotImplementedError):
-            return type(self._rate_source).__name__
-
-    def _widen_learning_rate(self, dtype: str) -> None:
-        """Keep the rate as precise as the weights, whatever Keras's `floatx`."""
-        if not self._is_scheduled and dtype_of(self._rate_source) not in (dtype, "float64"):
-            value = backend.as_tensor(self._rate_as_typed(), dtype)
-            self._replace_rate(internals.new_variable("learning_rate", value))
-
     def get_config(self) -> dict[str, Any]:
         config = {"name": self.name, "learning_rate": super().get_config()["learning_rate"]}
         if not self._is_scheduled:
@@ -172,19 +108,13 @@ class Configurable(keras.optimizers.Optimizer):
         values = {name: self._settings.values[name] for name in self._declared_fields}
         return config | {k: list(x) if isinstance(x, tuple) else x for k, x in values.items()}
 
-    @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
-        optimizer = super().from_config(dict(config), custom_objects)
-        optimizer._is_copy = True
-        return optimizer
-
 
 class CommonSettings(Configurable, keyword_only=True):
     """The arguments that all optimizers take, and the words for those that many take.
 
     Args:
-        learning_rate: A number, a `LearningRateSchedule`, or a function without arguments. η in
-            the equations.
+        learning_rate: A number, a schedule from `kopt.schedules` or Keras, or a function without
+            arguments. η in the equations.
         beta_1: How much of the running average of the gradient remains after each update.
         beta_2: How much of the running average of the squared gradient remains after each update.
         epsilon: A small number that keeps a denominator from 0.
@@ -205,7 +135,7 @@ class CommonSettings(Configurable, keyword_only=True):
         ema_overwrite_frequency: Set the weights to that average once in this many updates.
         loss_scale_factor: Multiply the loss by this, and divide the gradients by it.
         gradient_accumulation_steps: Make one update from the mean gradient of this many batches.
-        fuse: On TensorFlow, whether to compile the rule with XLA.
+        fuse: On TensorFlow, whether to compile the rule with XLA wherever Keras would allow XLA.
         name: The prefix of the optimizer's variables.
     """
 
@@ -221,13 +151,3 @@ class CommonSettings(Configurable, keyword_only=True):
     loss_scale_factor: float | None = number(None, POSITIVE, neutral=1.0, fixed_at="step")
     gradient_accumulation_steps: int | None = size(None, minimum=2)
     fuse: bool = flag(True)
-
-
-def _is_traced(value: Any) -> bool:
-    if not ops.is_tensor(value):
-        return False
-    try:
-        float(value)
-    except TypeError:
-        return True
-    return False

@@ -14,9 +14,12 @@ def _split(docstring: str | None) -> tuple[str, dict[str, str]]:
 
 
 def with_all_arguments(cls: Any) -> str:
-    """A class inherits the descriptions that it doesn't give itself."""
-    text, own = _split(cls.__doc__)
-    known = cls._descriptions = getattr(cls, "_descriptions", {}) | own
+    """A class inherits the descriptions that it doesn't give itself, but none of Keras's."""
+    known: dict[str, str] = {}
+    for ancestor in reversed(cls.__mro__):
+        if not ancestor.__module__.startswith("keras."):
+            known |= _split(vars(ancestor).get("_own_doc", ancestor.__doc__))[1]
+    text, cls._own_doc = _split(cls.__doc__)[0], cls.__doc__
     lines = []
     for name, parameter in inspect.signature(cls).parameters.items():
         name = f"**{name}" if parameter.kind == parameter.VAR_KEYWORD else name

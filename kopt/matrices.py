@@ -1,58 +1,53 @@
 """Reading a Keras kernel as the matrix that maps a layer's inputs to its outputs."""
 
 import math
-import re
-from collections.abc import Sequence
+from dataclasses import dataclass
 
+import numpy as np
 from keras import ops
 
-from .backend import Tensor, Variable, dtype_of
+from .backend import Tensor, Variable, backend, dtype_of
+from .model.roles import Role, cannot_tell
 from .rules import ratio
-from .selection import path_of
-
-Matrix = tuple[int, int]
-
-_ATTENTION_INPUTS = ("query", "key", "value")
-_NOT_A_MAP = re.compile(r"bias|gamma|beta|alpha|scale")
 
 
-def layer_and_name(variable: Variable) -> tuple[str, str]:
-    layer, _, name = path_of(variable).rpartition("/")
-    return layer, name
+@dataclass(frozen=True)
+class Matrix:
+    """`order` lists a kernel's input axes and then its output axes. `shape` is their products."""
+
+    shape: tuple[int, int]
+    order: tuple[int, ...]
+
+    def of(self, x: Tensor) -> Tensor:
+        return ops.reshape(_permute(x, self.order), self.shape)
+
+    def back(self, matrix: Tensor, like: Tensor) -> Tensor:
+        x = ops.reshape(matrix, [like.shape[axis] for axis in self.order])
+        return _permute(x, tuple(np.argsort(self.order).tolist()))
 
 
-def matrix_shapes(variables: Sequence[Variable]) -> list[Matrix | None]:
-    """(inputs, outputs) for each kernel; None for biases, norms and whatever is just a vector."""
-    biases = {
-        layer_and_name(v)[0]: tuple(v.shape) for v in variables if layer_and_name(v)[1] == "bias"
-    }
-    shapes: list[Matrix | None] = []
-    for variable in variables:
-        layer, name = layer_and_name(variable)
-        shape, bias = tuple(variable.shape), biases.get(layer, ())
-        if layer.rpartition("/")[2] in _ATTENTION_INPUTS and len(shape) == 3:
-            output_axes = 2  # (features, heads, head size)
-        elif 1 < len(bias) < len(shape) and shape[-len(bias) :] == bias:
-            output_axes = len(bias)  # an EinsumDense's bias spans its output axes
-        else:
-            output_axes = 1
-        matrix = math.prod(shape[:-output_axes]), math.prod(shape[-output_axes:])
-        shapes.append(matrix if min(matrix) > 1 and not _NOT_A_MAP.search(name) else None)
-    return shapes
+def _permute(x: Tensor, order: tuple[int, ...]) -> Tensor:
+    return x if list(order) == sorted(order) else ops.transpose(x, order)
 
 
-def output_layer(variables: Sequence[Variable]) -> set[int]:
-    """The position of the model's last kernel, unless that is recurrent or attention's."""
-    for position in reversed(range(len(variables))):
-        layer, name = layer_and_name(variables[position])
-        if layer and name.endswith("kernel"):
-            hidden = name == "recurrent_kernel" or layer.endswith("attention_output")
-            return set() if hidden else {position}
-    return set()
+def as_matrix(variable: Variable, role: Role) -> Matrix | None:
+    """None for biases, norms and whatever is just a vector."""
+    if role.input_axes is None:
+        raise cannot_tell(variable, "the input axes")
+    outputs = [axis for axis in range(len(variable.shape)) if axis not in role.input_axes]
+    rows, columns = (
+        math.prod(variable.shape[i] for i in axes) for axes in (role.input_axes, outputs)
+    )
+    return Matrix((rows, columns), (*role.input_axes, *outputs)) if min(rows, columns) > 1 else None
 
 
 def transpose(x: Tensor) -> Tensor:
     return ops.swapaxes(x, -1, -2)
+
+
+def gram(x: Tensor, axis: int) -> Tensor:
+    """X Xᵀ for axis 0, and Xᵀ X for axis 1."""
+    return backend.matmul(x, transpose(x)) if axis == 0 else backend.matmul(transpose(x), x)
 
 
 def unit_scale(x: Tensor) -> Tensor:

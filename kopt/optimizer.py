@@ -2,23 +2,24 @@
 
 import functools
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
-from . import saving, selection
+from . import saving
 from .backend import Tensor, Variable, backend, dtype_of
 from .backend import keras_internals as internals
-from .configurable import CommonSettings
+from .definition import Definition
 from .engine.averages import AVERAGE
 from .engine.buckets import Traits
 from .engine.memory import SUM, Arrays, to_array
 from .engine.step import Engine
-from .rules import Hyperparameters, Rule, State, Update, decayed
+from .model import selection
+from .rules import decayed
 
 
 @dataclass
@@ -30,7 +31,7 @@ class _BeforeBuild:
     progress_before_loading: Arrays = field(default_factory=dict)
 
 
-class Optimizer(CommonSettings):
+class Optimizer(Definition):
     """A Keras optimizer made from a pure update rule.
 
     A subclass declares its hyperparameters with `number` and `flag`, and writes `init` and `rule`.
@@ -48,13 +49,7 @@ class Optimizer(CommonSettings):
         rate_range: The learning rates that `kopt compare` tries first.
     """
 
-    elementwise: ClassVar[Any] = False
-    rests_without_gradient: ClassVar[Any] = False
-    applies_weight_decay: ClassVar[bool] = False
-    keeps_average: ClassVar[bool] = False
-    rate_range: ClassVar[tuple[float, float]] = (1e-4, 1e-1)
-
-    _first_rate = ""
+    _first_rate = _unresolved = ""
     _is_loss_scaled = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -64,60 +59,6 @@ class Optimizer(CommonSettings):
         package = "kopt" if cls.__module__.startswith("kopt.") else "Custom"
         keras.saving.register_keras_serializable(package)(cls)
 
-    # What an algorithm defines.
-
-    def init(self, w: Tensor, h: Hyperparameters) -> State:
-        """A variable's first state. If it depends on `w`, it is made again at the first step."""
-        return State()
-
-    def rule(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
-        """From the gradient `g`, the step to subtract from the weights `w`, and the new state."""
-        raise NotImplementedError(f"{type(self).__name__} must define `rule`.")
-
-    def plan(self, variables: Sequence[Variable]) -> Sequence[Hashable]:
-        """A choice for each variable, such as its shape as a matrix. Rules see it as `h.plan`."""
-        return [None] * len(variables)
-
-    def init_shared(self, h: Hyperparameters) -> State:
-        """The first state of all variables together. Rules see it as `h.shared`."""
-        return State()
-
-    def measure(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> State:
-        """Terms that are summed over every weight before `share` runs."""
-        raise NotImplementedError
-
-    def share(self, totals: State, h: Hyperparameters) -> State:
-        """The new shared state, from the sums of `measure`. It runs before `rule`."""
-        raise NotImplementedError
-
-    def to_average(self, g: None, w: Tensor, state: State, h: Hyperparameters) -> Update:
-        """Like `rule`: the step from the training weights to the ones to evaluate."""
-        raise NotImplementedError
-
-    def to_training(self, g: None, w: Tensor, state: State, h: Hyperparameters) -> Update:
-        """Like `rule`: the step back to the weights at which gradients are taken."""
-        raise NotImplementedError
-
-    def _as_rule(self) -> Rule:
-        """The algorithm as a value. Whatever wraps a rule overrides this."""
-        return Rule(
-            init=self.init,
-            step=self.rule,
-            plan=self.plan,
-            init_shared=self.init_shared,
-            measure=self.measure,
-            share=self.share,
-            to_average=self.to_average,
-            to_training=self.to_training,
-            elementwise=self.elementwise,
-            rests_without_gradient=self.rests_without_gradient,
-            applies_weight_decay=self.applies_weight_decay,
-            keeps_average=self.keeps_average,
-            lazy=self._settings.values.get("lazy", False),
-        )
-
-    # What Keras and users call.
-
     @functools.cached_property
     def _waiting(self) -> _BeforeBuild:
         return _BeforeBuild()
@@ -125,12 +66,6 @@ class Optimizer(CommonSettings):
     @property
     def _algorithm_name(self) -> str:
         return type(self).__name__
-
-    def _select_variables(self, argument: str, variables: Sequence[Variable]) -> set[int]:
-        """The positions that a `patterns` field names."""
-        paths = [selection.path_of(v) for v in variables]
-        # A saved pattern was checked once, and may name a layer that has been frozen since.
-        return selection.select(argument, self._settings.values[argument], paths, not self._is_copy)
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:  # type: ignore[misc]
         """Add to the variables that don't decay, before the optimizer is built.
@@ -151,41 +86,81 @@ class Optimizer(CommonSettings):
         """Create the state for these variables."""
         if self.built:
             return
-        variables, rule = list(variables), decayed(self._as_rule())
+        variables = list(variables)
+        for v in variables:
+            if dtype_of(v) not in ("float16", "bfloat16", "float32", "float64"):
+                name = selection.path_of(v)
+                raise ValueError(
+                    f"kopt trains real, floating-point weights, but {name} is {dtype_of(v)}."
+                )
         self._name_excluded_variables(variables)
-        excluded = self._select_variables("exclude_from_weight_decay", variables)
+        self._binding.settle()
+        try:
+            # Keras builds an optimizer before it loads the state, which may resolve what is open.
+            traits = self._traits(variables, internals.is_loading() or bool(self._waiting.loaded))
+        except ValueError:
+            self._binding.unsettle()
+            raise
+        waiting, self._waiting = self._waiting, _BeforeBuild()
+        with backend.eagerly():
+            self._create_engine(variables, traits)
+            self._first_rate = self._first_rate or self._describe_rate()
+            try:
+                if waiting.loaded:
+                    self._restore_state(waiting.loaded)
+            except saving.MisfitError as reason:
+                self._start_afresh(reason)
+                self._set_progress(waiting.progress_before_loading)
+
+    def _traits(self, variables: list[Variable], is_provisional: bool) -> list[Traits]:
+        self._unresolved, rule = "", self._as_rule()
+        try:
+            excluded = self._select_variables("exclude_from_weight_decay", variables)
+            plans = rule.plan(variables)
+        except ValueError as error:
+            if not is_provisional:
+                raise
+            self._unresolved, excluded, plans = str(error), set(), [None] * len(variables)
         # Outside TensorFlow, only its name tells that a variable is read by rows.
-        traits = [
+        return [
             Traits(plan, i not in excluded, rule.lazy and v.name == "embeddings")
-            for i, (v, plan) in enumerate(zip(variables, rule.plan(variables), strict=True))
+            for i, (v, plan) in enumerate(zip(variables, plans, strict=True))
         ]
+
+    def _create_engine(self, variables: list[Variable], traits: list[Traits]) -> None:
+        if self.built:
+            internals.forget_build(self, self._engine.memory.variables)
         self._settings.reach("build")
         with backend.eagerly(), keras.name_scope(self.name, caller=self):
-            calls = internals.call_counter(self)
-            self._engine = Engine(rule, self._settings, variables, traits, calls)
+            rule, calls = decayed(self._as_rule()), internals.call_counter(self)
+            self._engine: Engine = Engine(rule, self._settings, variables, traits, calls)
             memory = self._engine.memory
             extras = [[x.get(name) for x in memory.extras] for name in (AVERAGE, SUM)]
             internals.record_build(self, variables, memory.variables, *extras)
             self._widen_learning_rate(memory.dtype)
-            self._first_rate = self._first_rate or self._describe_rate()
-            self._settings.on_change = memory.refresh_numbers
-            try:
-                if self._waiting.loaded:
-                    saving.restore(memory, self._waiting.loaded)
-            except saving.MisfitError as reason:
-                self._start_afresh(reason)
-                self._set_progress(self._waiting.progress_before_loading)
-        self._waiting = _BeforeBuild()
+        self._settings.on_change = memory.refresh_numbers
+
+    def reset(self) -> None:
+        """Forget all state and the step count, as if new. Settings and the current rate stay.
+
+        The model's weights aren't touched, and nothing is compiled again.
+        """
+        internals.call_counter(self).assign(0)
+        self._waiting.loaded, self._first_rate = {}, self._describe_rate()
+        if self.built:
+            self._engine.memory.reset()
 
     def _name_excluded_variables(self, variables: list[Variable]) -> None:
         """Turn excluded variables into patterns, which can be saved."""
-        keys = {internals.key(self, v) for v in self._waiting.excluded}
+        keys = {internals.identity(v) for v in self._waiting.excluded}
         paths = [selection.path_of(v) for v in variables]
-        found = [i for i, v in enumerate(variables) if internals.key(self, v) in keys]
+        found = [i for i, v in enumerate(variables) if internals.identity(v) in keys]
         self.exclude_from_weight_decay(var_names=[selection.pattern_for(i, paths) for i in found])
 
     def _begin_step(self, variables: Sequence[Variable]) -> None:
         self.build(variables)
+        if self._unresolved:
+            raise ValueError(self._unresolved)
         self._settings.reach("step")
         self._has_stepped = True
 
@@ -208,6 +183,7 @@ class Optimizer(CommonSettings):
         if len(grads) != len(variables):
             raise ValueError(f"Received {len(grads)} gradients for {len(variables)} variables.")
         self._begin_step(variables)
+        self._watch_rate()
         grads, variables = internals.without_missing(self, grads, variables)
         found: dict[int, Tensor] = {}
         for position, g, v in zip(
@@ -276,40 +252,63 @@ class Optimizer(CommonSettings):
         config["exclude_from_weight_decay"] += [selection.pattern_for_path(x) for x in paths]
         return config
 
-    def set_weights(self, weights: Sequence[Any]) -> None:
-        super().set_weights(weights)
-        self._settings.on_change()
-
     def save_own_variables(self, store: Any) -> None:
-        first_rate = self._first_rate or self._describe_rate()
-        memory = self._engine.memory if self.built else None
-        state = self._waiting.loaded or saving.export(self._algorithm_name, first_rate, memory)
+        about = {
+            "algorithm": self._algorithm_name,
+            "first_rate": self._first_rate or self._describe_rate(),
+        }
+        memory = self._engine.memory if self.built and not self._unresolved else None
+        state = self._waiting.loaded or saving.export(about, memory, self._binding)
         for name, array in (state | self._export_progress()).items():
             store[name] = array
 
     def load_own_variables(self, store: Any) -> None:
-        # A wrapper has loaded its inner optimizer's variables by position, the numbers among them.
-        self._settings.on_change()
         try:
-            if arrays := saving.read(store, self._algorithm_name):
-                self._resume_from(arrays)
+            if not (arrays := saving.read(store, self._algorithm_name)):
+                return
+            if self.built:
+                self._restore_state(arrays)
+            else:
+                self._refuse_other_training(arrays)
+                self._waiting.loaded = arrays
+                self._waiting.progress_before_loading = self._export_progress()
         except saving.MisfitError as reason:
-            self._start_afresh(reason)
-
-    def _resume_from(self, arrays: Arrays) -> None:
-        first_rate = saving.header_of(arrays)["first_rate"]
-        # A new optimizer at another rate is there to fine-tune, and old progress would undo that.
-        if not (self.built or self._is_copy) and first_rate != self._describe_rate():
-            raise saving.MisfitError(
-                "it began at another learning rate. To resume anyway, `build` it first"
-            )
-        if self.built:
-            saving.restore(self._engine.memory, arrays)
-        else:
-            self._waiting.loaded = arrays
-            self._waiting.progress_before_loading = self._export_progress()
-        self._first_rate = first_rate
+            return self._start_afresh(reason)
+        self._first_rate = saving.header_of(arrays)["first_rate"]
         self._set_progress(arrays)
+
+    def _refuse_other_training(self, arrays: Arrays) -> None:
+        """A new optimizer may be there to fine-tune, and old progress would undo that."""
+        rates = [
+            saving.header_of(arrays)["first_rate"],
+            repr(float(arrays.get("learning_rate", -1))),
+        ]
+        advice = "To resume anyway, `build` the optimizer first"
+        if self._describe_rate() not in rates:
+            raise saving.MisfitError(f"it was trained at another learning rate. {advice}")
+        if self._has_run_out(int(arrays["calls"]) // self._batches_per_update()):
+            raise saving.MisfitError(f"its schedule had ended. {advice}")
+
+    def _restore_state(self, arrays: Arrays) -> None:
+        """All of it, with the roles that it was trained with; or none of it."""
+        weights = self._engine.memory.weights
+        if (sources := saving.pair_up(arrays, weights)) is None:
+            return
+        resolved, own = saving.resolved(arrays, self._settings), self._binding.export(weights)
+        try:
+            # A step that has been compiled holds on to the state's layout.
+            if not self._has_stepped:
+                self._use_resolved(resolved, sources)
+            saving.restore(self._engine.memory, arrays, sources)
+        except saving.MisfitError:
+            self._use_resolved(own, range(len(weights)))
+            raise
+
+    def _use_resolved(self, resolved: dict[str, Any], sources: Sequence[int]) -> None:
+        weights = self._engine.memory.weights
+        self._binding.settle(resolved, dict(zip(sources, weights, strict=True)))
+        if (traits := self._traits(weights, is_provisional=True)) != self._engine.memory.traits:
+            self._create_engine(weights, traits)
 
     def _start_afresh(self, reason: Exception) -> None:
         message = f"{self._algorithm_name} starts afresh instead of from the saved state: {reason}."
@@ -320,9 +319,13 @@ class Optimizer(CommonSettings):
         if not self._is_scheduled:
             # As typed, so that it loads exactly before `build` has chosen the rate's dtype.
             arrays["learning_rate"] = np.array(self._rate_as_typed())
+        if "_span" in vars(self):
+            arrays["span"] = to_array(self._span)
         return arrays
 
     def _set_progress(self, arrays: Arrays) -> None:
         internals.call_counter(self).assign(arrays["calls"])
         if "learning_rate" in arrays and not self._is_scheduled:
             self.learning_rate = float(arrays["learning_rate"])
+        if "span" in arrays and "_span" in vars(self):
+            self._span.assign(arrays["span"])

@@ -1,5 +1,6 @@
 """What a rule is, and what it is written with: state, hyperparameters and a little algebra."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -29,7 +30,7 @@ class Hyperparameters:
         learning_rate: The current rate. Each declared `number` is here too, or None if it is off.
         weight_decay: The decay of this variable; 0 if it is excluded.
         decays: Whether this variable takes weight decay at all.
-        t: The number of this update, from 1.
+        t: The number of this update of this variable, from 1.
         plan: What the optimizer's `plan` chose for this variable.
         shared: The state that belongs to all variables together.
 
@@ -133,14 +134,16 @@ def adam_direction(
     return over_root(debias(m, beta_1, h.t), debias(v, beta_2, h.t), h.epsilon, in_root)
 
 
-def norm(x: Tensor) -> Tensor:
-    """√Σ x²."""
-    return ops.sqrt(ops.sum(x * x))
+def norm(x: Tensor, axes: tuple[int, ...] | None = None) -> Tensor:
+    """√Σ x², also where x² would overflow or vanish. Summed `axes` are kept, with length 1."""
+    keepdims = axes is not None
+    largest = ops.max(ops.abs(x), axes, keepdims, initial=1e-30)
+    return largest * ops.sqrt(ops.sum(ops.square(x / largest), axes, keepdims))
 
 
 def rms(x: Tensor) -> Tensor:
     """√mean(x²)."""
-    return ops.sqrt(ops.mean(x * x))
+    return norm(x) / math.sqrt(math.prod(x.shape))
 
 
 def zeros(w: Tensor, *names: str) -> State:

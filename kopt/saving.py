@@ -1,12 +1,17 @@
 """An optimizer's state as named arrays.
 
-Format 1 holds:
+Format 2 holds:
     header              JSON as bytes: the format, the algorithm, the rate that training began at,
-                        and each variable's path and shape
+                        each variable's path and shape, and what was resolved from the model: the
+                        variables' roles, and those that each list of patterns selected
     calls               how often `apply` has run
     learning_rate       unless it follows a schedule
+    span                where a self-fitting schedule stood: its first update, and its length
+    missed              for each variable, the updates in which it had no gradient
     shared.<name>       state of all variables together
     <position>.<name>   state of one variable, such as `0.m`
+
+Format 1 lacks `span`, `missed` and what was resolved.
 """
 
 import json
@@ -19,9 +24,12 @@ import numpy as np
 from .backend import Variable
 from .backend.keras_internals import store_within_wrapper
 from .engine.memory import Arrays, Memory
-from .selection import path_of
+from .model import format_1
+from .model.binding import Binding
+from .model.selection import path_of
+from .settings import Settings
 
-FORMAT = 1
+FORMAT = 2
 
 
 class MisfitError(Exception):
@@ -32,9 +40,9 @@ def _describe(weights: Sequence[Variable]) -> list[list[Any]]:
     return [[path_of(w), list(w.shape)] for w in weights]
 
 
-def export(algorithm: str, first_rate: str, memory: Memory | None) -> Arrays:
-    header = {"format": FORMAT, "algorithm": algorithm, "first_rate": first_rate}
-    header["variables"] = _describe(memory.weights if memory else [])
+def export(about: dict[str, str], memory: Memory | None, binding: Binding) -> Arrays:
+    weights = memory.weights if memory else []
+    header = {"format": FORMAT, **about, "variables": _describe(weights), **binding.export(weights)}
     arrays = {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)}
     return arrays | (memory.export() if memory else {})
 
@@ -46,10 +54,9 @@ def header_of(arrays: Arrays) -> dict[str, Any]:
 def read(store: Any, algorithm: str) -> Arrays:
     """The arrays that this algorithm saved in a store; none if the store is empty."""
     if (inner := store_within_wrapper(store)) is not None:
-        # Keras saves no sign that `compile` wrapped the optimizer, and may not wrap it on loading.
         warnings.warn(
-            "This model was trained with loss scaling, which Keras hasn't restored. To train on "
-            "with it, call `keras.config.set_dtype_policy('mixed_float16')` before loading.",
+            "This state was trained with loss scaling, which this optimizer lacks. To train on in "
+            "float16, call `keras.config.set_dtype_policy('mixed_float16')` before loading.",
             stacklevel=2,
         )
         store = inner
@@ -65,8 +72,14 @@ def read(store: Any, algorithm: str) -> Arrays:
     return arrays
 
 
-def _pair_up(saved: list[list[Any]], current: list[list[Any]]) -> list[int]:
-    """Each variable's position in the file. Paths decide only if layers were frozen since."""
+def pair_up(arrays: Arrays, weights: Sequence[Variable]) -> list[int] | None:
+    """Each variable's position in the file; None if that was saved before there was any state.
+
+    Paths decide only if layers were frozen since.
+    """
+    saved, current = header_of(arrays)["variables"], _describe(weights)
+    if not saved:
+        return None
     if [shape for _, shape in saved] == [shape for _, shape in current]:
         return list(range(len(saved)))
     if all(saved.count(variable) == 1 for variable in current):
@@ -74,11 +87,17 @@ def _pair_up(saved: list[list[Any]], current: list[list[Any]]) -> list[int]:
     raise MisfitError("it belongs to other variables")
 
 
-def restore(memory: Memory, arrays: Arrays) -> None:
+def resolved(arrays: Arrays, settings: Settings) -> dict[str, Any]:
+    header = header_of(arrays)
+    if header["format"] == 1:
+        return format_1.resolved(header["variables"], settings.patterns())
+    return header
+
+
+def restore(memory: Memory, arrays: Arrays, sources: Sequence[int]) -> None:
     """Load all of the state, or none of it."""
-    if saved := header_of(arrays)["variables"]:
-        sources = _pair_up(saved, _describe(memory.weights))
-        try:
-            memory.restore(arrays, sources)
-        except (KeyError, ValueError) as error:
-            raise MisfitError(f"it was saved with other settings ({error!r})") from error
+    nothing_missed = {"missed": np.zeros(len(header_of(arrays)["variables"]), "int32")}
+    try:
+        memory.restore(nothing_missed | arrays, sources)
+    except (KeyError, ValueError) as error:
+        raise MisfitError(f"it was saved with other settings ({error!r})") from error

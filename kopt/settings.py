@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from .backend import backend
+
 NON_NEGATIVE = "[0, inf)"
 POSITIVE = "(0, inf)"
 FRACTION = "[0, 1)"
@@ -24,10 +26,16 @@ class Field:
     expected: str
     parse: Callable[[Any], Any]
     is_number: bool = False
+    is_patterns: bool = False
     neutral: float | None = None
     fixed_at: Stage = "build"
 
     def check(self, name: str, value: Any) -> Any:
+        if backend.is_variable(value):
+            raise ValueError(
+                f"`{name}` can't be a variable, since kopt wouldn't see later assignments to it. "
+                f"Pass its value, and change that at any time with `optimizer.{name} = ...`."
+            )
         try:
             return self.parse(value)
         except (TypeError, ValueError, re.error):
@@ -76,7 +84,7 @@ def number(
 
     expected = f"{'an integer' if whole else 'a number'} in {within}"
     expected += " or None" if optional else ""
-    return Field(default, expected, parse, True, neutral, fixed_at)
+    return Field(default, expected, parse, is_number=True, neutral=neutral, fixed_at=fixed_at)
 
 
 def flag(default: bool) -> Any:
@@ -111,13 +119,13 @@ def size(default: int | None, minimum: int = 1) -> Any:
 
 
 def patterns() -> Any:
-    """Declare a list of patterns that select variables: see `kopt.selection`."""
+    """Declare a list of patterns that select variables: see `kopt.model.selection`."""
 
     def parse(value: Any) -> tuple[str | int, ...]:
         entries = (value,) if isinstance(value, str) else tuple(value or ())
         return tuple(e if isinstance(e, int) else re.compile(e).pattern for e in entries)
 
-    return Field((), "a list of names or regular expressions", parse)
+    return Field((), "a list of names or regular expressions", parse, is_patterns=True)
 
 
 class Settings:
@@ -128,6 +136,7 @@ class Settings:
     """
 
     def __init__(self, fields: Mapping[str, Field], given: Mapping[str, Any]) -> None:
+        self.objection: Callable[[Mapping[str, Any]], str | None] = lambda _: None
         self.fields = dict(fields)
         self.values: dict[str, Any] = {}
         self.on_change: Callable[[], None] = lambda: None
@@ -149,6 +158,10 @@ class Settings:
         clips = {key: limit for key, limit in limits.items() if limit is not None}
         if len(clips) > 1:
             raise ValueError(f"Only one kind of clipping can be set. Received: {clips}")
+        if self.values.get(name) != value and (
+            reason := self.objection(self.values | {name: value})
+        ):
+            raise ValueError(reason)
         self.values[name] = value
         self.on_change()
 
@@ -177,6 +190,9 @@ class Settings:
     def is_read(self, name: str) -> bool:
         """Whether a rule gets this number as a tensor, and not as None."""
         return self.is_on(name) or self.fields[name].fixed_at == "never"
+
+    def patterns(self) -> dict[str, tuple[str | int, ...]]:
+        return {name: self.values[name] for name, field in self.fields.items() if field.is_patterns}
 
     def numbers(self) -> dict[str, float]:
         """Every hyperparameter, as it stands in the vector that the compiled step reads."""

@@ -16,7 +16,8 @@ import kopt
 
 ROOT = Path(__file__).parents[1]
 LAB = "cli study report execution protocol storage training analysis contenders problems records"
-CORE = "testing algorithms optimizer saving engine rules backend"
+CORE = "testing hooks callbacks wrappers algorithms optimizer saving definition configurable "
+CORE += "rates engine matrices model rules backend"
 
 
 def name_of(file):
@@ -91,7 +92,7 @@ def test_protocol_and_analysis_are_tested_without_any_framework():
 
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
-    for module in (kopt, kopt.testing, kopt.experiments)
+    for module in (kopt, kopt.schedules, kopt.testing, kopt.experiments)
     for name in module.__all__
     if callable(getattr(module, name))
 }

@@ -7,8 +7,8 @@ from typing import Any
 
 import keras
 
-from kopt.loss_scale import inner_optimizer
 from kopt.optimizer import Optimizer
+from kopt.wrappers import inner_optimizer
 
 from ..records import Range
 from .registry import BUILT_IN
@@ -75,7 +75,8 @@ def _literal(value: Any) -> str:
     if isinstance(value, keras.optimizers.schedules.LearningRateSchedule):
         defaults = {k: p.default for k, p in inspect.signature(type(value)).parameters.items()}
         config = {k: x for k, x in value.get_config().items() if x != defaults.get(k)}
-        home = "keras.optimizers.schedules." if type(value).__module__.startswith("keras") else ""
+        homes = {"keras": "keras.optimizers.schedules.", "kopt": "kopt.schedules."}
+        home = homes.get(type(value).__module__.partition(".")[0], "")
         return f"{home}{type(value).__name__}({', '.join(_arguments(config))})"
     return repr(value)
 

@@ -13,7 +13,7 @@ import numpy as np
 from keras import ops
 
 from kopt.backend import backend
-from kopt.loss_scale import inner_optimizer
+from kopt.wrappers import inner_optimizer
 
 from ..contenders.specs import OptimizerSpec, settings_of
 from ..records import has_diverged

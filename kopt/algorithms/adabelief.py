@@ -1,7 +1,10 @@
+from collections.abc import Mapping
+from typing import Any
+
 from keras import ops
 
 from ..backend import Tensor
-from ..configurable import LearningRate
+from ..rates import LearningRate
 from ..rules import Hyperparameters, State, Update, adam_direction, lerp, zeros
 from ..settings import FRACTION, number
 from .cautious import MomentumMethod
@@ -21,6 +24,15 @@ class AdaBelief(MomentumMethod):
     beta_1: float = number(0.9, FRACTION)
     beta_2: float = number(0.999, FRACTION)
     epsilon: float = number(1e-16)
+
+    @staticmethod
+    def _objection(values: Mapping[str, Any]) -> str | None:
+        if values["beta_1"] >= 0.01:
+            return None
+        return (
+            f"AdaBelief needs a `beta_1` of at least 0.01, not {values['beta_1']}. It divides by "
+            "g - m, which is 0 without momentum, so its steps would be huge. Use Adam or RMSprop."
+        )
 
     def init(self, w: Tensor, h: Hyperparameters) -> State:
         return zeros(w, "m", "s")

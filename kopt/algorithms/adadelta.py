@@ -1,8 +1,8 @@
 from keras import ops
 
 from ..backend import Tensor
-from ..configurable import LearningRate
 from ..optimizer import Optimizer
+from ..rates import LearningRate
 from ..rules import Hyperparameters, State, Update, lerp, zeros
 from ..settings import FRACTION, POSITIVE, number
 

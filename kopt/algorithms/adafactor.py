@@ -1,8 +1,8 @@
 from keras import ops
 
 from ..backend import Tensor
-from ..configurable import LearningRate
 from ..optimizer import Optimizer
+from ..rates import LearningRate
 from ..rules import Hyperparameters, State, Update, lerp, rms, zeros
 from ..settings import POSITIVE, flag, number, size
 
@@ -51,7 +51,8 @@ class Adafactor(Optimizer):
         if axes := self._factored_axes(w):
             s = lerp(ops.mean(square, axes[0], keepdims=True), state.s, beta)
             r = lerp(ops.mean(square, axes[1], keepdims=True), state.r, beta)
-            u = g * ops.rsqrt(r / ops.mean(r, axes[0], keepdims=True)) * ops.rsqrt(s)
+            # In this order, since r / mean(r) underflows where a row's gradient is 0.
+            u = g * ops.rsqrt(r) * (ops.sqrt(ops.mean(r, axes[0], keepdims=True)) * ops.rsqrt(s))
             new = State(r=r, s=s)
         else:
             new = State(v=lerp(square, state.v, beta))

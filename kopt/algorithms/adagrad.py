@@ -1,6 +1,6 @@
 from ..backend import Tensor
-from ..configurable import LearningRate
 from ..optimizer import Optimizer
+from ..rates import LearningRate
 from ..rules import Hyperparameters, State, Update, over_root, zeros
 from ..settings import flag, number
 

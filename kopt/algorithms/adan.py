@@ -1,7 +1,7 @@
 from keras import ops
 
 from ..backend import Tensor
-from ..configurable import LearningRate
+from ..rates import LearningRate
 from ..rules import Hyperparameters, State, Update, debias, lerp, over_root, zeros
 from ..settings import FRACTION, number
 from .cautious import MomentumMethod
@@ -12,8 +12,8 @@ class Adan(MomentumMethod):
 
         m = β₁ m + (1 - β₁) g
         v = β₂ v + (1 - β₂) Δg
-        n = β₃ n + (1 - β₃) (g + (1 - β₂) Δg)²
-        θ = θ - η (m̂ + (1 - β₂) v̂) / (√(n̂ + ε) + ε)
+        n = β₃ n + (1 - β₃) (g + β₂ Δg)²
+        θ = (θ - η (m̂ + β₂ v̂) / (√n̂ + ε)) / (1 + η λ)
 
     Args:
         beta_2: How much of the running average of Δg remains after each update.
@@ -26,6 +26,7 @@ class Adan(MomentumMethod):
     epsilon: float = number(1e-8)
     beta_3: float = number(0.99, FRACTION)
 
+    applies_weight_decay = True
     rate_range = (3e-4, 0.3)
 
     def init(self, w: Tensor, h: Hyperparameters) -> State:
@@ -35,7 +36,8 @@ class Adan(MomentumMethod):
         change = ops.where(h.t > 1, g - state.g, ops.zeros_like(g))
         m = lerp(g, state.m, h.beta_1)
         v = lerp(change, state.v, h.beta_2)
-        n = lerp(ops.square(g + (1 - h.beta_2) * change), state.n, h.beta_3)
-        ahead = debias(m, h.beta_1, h.t) + (1 - h.beta_2) * debias(v, h.beta_2, h.t)
-        step = over_root(ahead, debias(n, h.beta_3, h.t) + h.epsilon, h.epsilon)
-        return h.learning_rate * step, State(m=m, v=v, n=n, g=g)
+        n = lerp(ops.square(g + h.beta_2 * change), state.n, h.beta_3)
+        ahead = debias(m, h.beta_1, h.t) + h.beta_2 * debias(v, h.beta_2, h.t)
+        u = over_root(ahead, debias(n, h.beta_3, h.t), h.epsilon) + h.weight_decay * w
+        rate = h.learning_rate / (1 + h.learning_rate * h.weight_decay)
+        return rate * u, State(m=m, v=v, n=n, g=g)

@@ -1,7 +1,7 @@
 from keras import ops
 
 from ..backend import Tensor
-from ..configurable import LearningRate
+from ..rates import LearningRate
 from ..rules import Hyperparameters, State, Update, lerp, ratio, zeros
 from ..settings import FRACTION, number
 from .cautious import MomentumMethod

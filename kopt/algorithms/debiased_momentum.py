@@ -1,5 +1,5 @@
 from ..backend import Tensor
-from ..configurable import LearningRate
+from ..rates import LearningRate
 from ..rules import Hyperparameters, State, Update, debias, lerp, zeros
 from ..settings import FRACTION, number
 from .cautious import MomentumMethod

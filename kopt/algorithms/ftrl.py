@@ -1,8 +1,8 @@
 from keras import ops
 
 from ..backend import Tensor
-from ..configurable import LearningRate
 from ..optimizer import Optimizer
+from ..rates import LearningRate
 from ..rules import Hyperparameters, State, Update, ratio, zeros
 from ..settings import constant, number
 

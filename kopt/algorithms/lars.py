@@ -1,7 +1,7 @@
 from keras import ops
 
 from ..backend import Tensor
-from ..configurable import LearningRate
+from ..rates import LearningRate
 from ..rules import Hyperparameters, State, Update, norm, zeros
 from ..settings import FRACTION, POSITIVE, flag, number
 from .cautious import MomentumMethod

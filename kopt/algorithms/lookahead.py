@@ -55,7 +55,7 @@ class Lookahead(Optimizer):
         super().__init__(name=name)
         own = {"sync_period": sync_period, "slow_step_size": slow_step_size}
         self._wrap(inner, _OWN, own | kwargs)
-        self._waiting.excluded = inner._waiting.excluded
+        self._waiting.excluded, self._binding = inner._waiting.excluded, inner._binding
         if inner.keeps_average or inner._as_rule().lazy:
             raise ValueError("Lookahead can't wrap a lazy or a Schedule-Free optimizer.")
 

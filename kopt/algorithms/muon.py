@@ -2,12 +2,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from keras import ops
-
 from ..backend import Tensor, Variable
 from ..backend.keras_internals import trained_by
-from ..configurable import LearningRate
-from ..matrices import Matrix, layer_and_name, matrix_shapes, output_layer, transpose
+from ..matrices import Matrix, as_matrix, transpose
+from ..model.roles import cannot_tell
+from ..model.selection import path_of
+from ..rates import LearningRate
 from ..rules import (
     Hyperparameters,
     State,
@@ -21,7 +21,6 @@ from ..rules import (
     ratio,
     zeros,
 )
-from ..selection import path_of
 from ..settings import FRACTION, POSITIVE, flag, number, patterns, size
 from .cautious import MomentumMethod
 
@@ -36,7 +35,7 @@ class Muon(MomentumMethod):
     s = `rms_rate` √max(inputs, outputs) gives steps the size of AdamW's, so one rate serves both
     (Liu et al., 2025). With `rms_rate=None`, s = √max(1, outputs / inputs).
 
-    Biases, norms, embeddings and the output layer go to AdamW. `exclude_layers` sends more there,
+    Biases, norms, embeddings and the output layers go to AdamW. `exclude_layers` sends more there,
     `include_layers` brings kernels back, and `routing` shows the result.
 
     Args:
@@ -75,12 +74,16 @@ class Muon(MomentumMethod):
     applies_weight_decay = True
 
     def plan(self, variables: Sequence[Variable]) -> list[Matrix | None]:
-        for_adam = output_layer(variables)
-        if self.exclude_embeddings:
-            for_adam |= {i for i, v in enumerate(variables) if "embedding" in layer_and_name(v)[1]}
-        for_adam -= self._select_variables("include_layers", variables)
-        for_adam |= self._select_variables("exclude_layers", variables)
-        return [None if i in for_adam else x for i, x in enumerate(matrix_shapes(variables))]
+        included = self._select_variables("include_layers", variables)
+        excluded = self._select_variables("exclude_layers", variables)
+        kinds = ["hidden"] if self.exclude_embeddings else ["hidden", "embedding"]
+        plans = []
+        for i, (variable, role) in enumerate(zip(variables, self.roles(variables), strict=True)):
+            if role.kind is None and i not in included | excluded:
+                raise cannot_tell(variable, "the role")
+            is_taken = i not in excluded and (i in included or role.kind in kinds)
+            plans.append(as_matrix(variable, role) if is_taken else None)
+        return plans
 
     def routing(self, variables: Sequence[Variable] | None = None) -> dict[str, str]:
         """Each variable's path and rule, such as `"muon 64x32"` or `"adamw"`.
@@ -90,7 +93,7 @@ class Muon(MomentumMethod):
         """
         variables = trained_by(self) if variables is None else variables
         return {
-            path_of(v): f"muon {matrix[0]}x{matrix[1]}" if matrix else "adamw"
+            path_of(v): f"muon {matrix.shape[0]}x{matrix.shape[1]}" if matrix else "adamw"
             for v, matrix in zip(variables, self.plan(variables), strict=True)
         }
 
@@ -104,12 +107,12 @@ class Muon(MomentumMethod):
         m_hat = (
             nesterov_average(g, m, h.momentum, h.t) if self.nesterov else debias(m, h.momentum, h.t)
         )
-        inputs, outputs = h.plan
+        inputs, outputs = h.plan.shape
         if h.rms_rate is None:
             scale = math.sqrt(max(1, outputs / inputs))
         else:
             scale = h.rms_rate * math.sqrt(max(inputs, outputs))
-        x = ops.reshape(self._orthogonalize(ops.reshape(m_hat, h.plan), h), w.shape)
+        x = h.plan.back(self._orthogonalize(h.plan.of(m_hat), h), w)
         return h.learning_rate * (scale * x + h.weight_decay * w), State(m=m)
 
     def _orthogonalize(self, x: Tensor, h: Hyperparameters) -> Tensor:

@@ -3,7 +3,7 @@ import math
 from keras import ops
 
 from ..backend import Tensor
-from ..configurable import LearningRate
+from ..rates import LearningRate
 from ..rules import (
     Hyperparameters,
     State,

@@ -1,7 +1,10 @@
+from collections.abc import Mapping
+from typing import Any
+
 from keras import ops
 
 from ..backend import Tensor
-from ..configurable import LearningRate
+from ..rates import LearningRate
 from ..rules import Hyperparameters, State, Update, debias, lerp, over_root, zeros
 from ..settings import FRACTION, flag, number
 from .cautious import MomentumMethod
@@ -28,6 +31,20 @@ class RMSprop(MomentumMethod):
     bias_correction: bool = flag(False)
     epsilon_in_root: bool = flag(True)
     lazy: bool = flag(False)
+
+    @staticmethod
+    def _objection(values: Mapping[str, Any]) -> str | None:
+        floor = values["epsilon"] ** (0.5 if values["epsilon_in_root"] else 1)
+        if (
+            values["centered"]
+            and floor < 0.01
+            and (values["bias_correction"] or values["rho"] < 0.01)
+        ):
+            return (
+                "With `bias_correction` or a `rho` near 0, `centered` RMSprop first divides by the "
+                "spread of a single gradient, which is 0, so its step would be huge. Turn one off."
+            )
+        return None
 
     def init(self, w: Tensor, h: Hyperparameters) -> State:
         state = zeros(w, "square", "mean") if self.centered else zeros(w, "square")

@@ -3,8 +3,8 @@ from dataclasses import KW_ONLY
 from keras import ops
 
 from ..backend import Tensor
-from ..configurable import LearningRate
 from ..optimizer import Optimizer
+from ..rates import LearningRate
 from ..rules import Hyperparameters, State, Update, debias, lerp, over_root, ratio, zeros
 from ..settings import FRACTION, number
 

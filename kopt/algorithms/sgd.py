@@ -1,5 +1,5 @@
 from ..backend import Tensor
-from ..configurable import LearningRate
+from ..rates import LearningRate
 from ..rules import Hyperparameters, State, Update, zeros
 from ..settings import FRACTION, flag, number
 from .cautious import MomentumMethod

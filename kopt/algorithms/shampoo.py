@@ -3,10 +3,20 @@ from collections.abc import Sequence
 
 from keras import ops
 
-from ..backend import Tensor, Variable
-from ..configurable import LearningRate
-from ..matrices import Matrix, matrix_shapes, transpose, unit_scale
-from ..rules import Hyperparameters, State, Update, adam_direction, lerp, moments, ratio, zeros
+from ..backend import Tensor, Variable, backend
+from ..matrices import Matrix, as_matrix, gram, transpose, unit_scale
+from ..rates import LearningRate
+from ..rules import (
+    Hyperparameters,
+    State,
+    Update,
+    adam_direction,
+    lerp,
+    moments,
+    norm,
+    ratio,
+    zeros,
+)
 from ..settings import FRACTION, POSITIVE, number, size
 from .cautious import MomentumMethod
 
@@ -39,30 +49,30 @@ class Shampoo(MomentumMethod):
     max_precondition_dim: int = size(8192)
 
     def plan(self, variables: Sequence[Variable]) -> list[Matrix | None]:
-        shapes = matrix_shapes(variables)
-        return [x if x and min(x) <= self.max_precondition_dim else None for x in shapes]
+        matrices = map(as_matrix, variables, self.roles(variables))
+        return [x if x and min(x.shape) <= self.max_precondition_dim else None for x in matrices]
 
     def _axes(self, h: Hyperparameters) -> list[int]:
-        return [axis for axis, n in enumerate(h.plan or ()) if n <= self.max_precondition_dim]
+        sides = h.plan.shape if h.plan else ()
+        return [axis for axis, n in enumerate(sides) if n <= self.max_precondition_dim]
 
     def _split(self, x: Tensor, h: Hyperparameters) -> Tensor:
         """Equal blocks, padded with zeros: (block rows, block columns, rows, columns)."""
-        counts = [
-            math.ceil(n / self.block_size) if n <= self.max_precondition_dim else 1 for n in h.plan
-        ]
-        padding = [(0, -n % count) for n, count in zip(h.plan, counts, strict=True)]
-        x = ops.pad(ops.reshape(x, h.plan), padding)
+        sides, longest = h.plan.shape, self.max_precondition_dim
+        counts = [math.ceil(n / self.block_size) if n <= longest else 1 for n in sides]
+        padding = [(0, -n % count) for n, count in zip(sides, counts, strict=True)]
+        x = ops.pad(h.plan.of(x), padding)
         grid = (counts[0], x.shape[0] // counts[0], counts[1], x.shape[1] // counts[1])
         return ops.swapaxes(ops.reshape(x, grid), 1, 2)
 
     def _join(self, blocks: Tensor, h: Hyperparameters) -> Tensor:
         x = ops.reshape(ops.swapaxes(blocks, 1, 2), (blocks.shape[0] * blocks.shape[2], -1))
-        return x[: h.plan[0], : h.plan[1]]
+        return x[: h.plan.shape[0], : h.plan.shape[1]]
 
     def init(self, w: Tensor, h: Hyperparameters) -> State:
         state = zeros(w, "m", "v")
         for axis in self._axes(h):
-            state |= zeros(_outer(self._split(w, h), axis), f"factor_{axis}", f"root_{axis}")
+            state |= zeros(gram(self._split(w, h), axis), f"factor_{axis}", f"root_{axis}")
         return state
 
     def rule(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
@@ -73,21 +83,17 @@ class Shampoo(MomentumMethod):
         g, d, adam = (self._split(x, h) for x in (g, new.m, adam))
         axes = self._axes(h)
         for axis in axes:
-            factor = lerp(_outer(g, axis), state[f"factor_{axis}"], h.beta_2)
+            factor = lerp(gram(g, axis), state[f"factor_{axis}"], h.beta_2)
             root = _refresh(factor, state[f"root_{axis}"], 2 * len(axes), h)
             new |= {f"factor_{axis}": factor, f"root_{axis}": root}
-            d = root @ d if axis == 0 else d @ root
+            d = backend.matmul(root, d) if axis == 0 else backend.matmul(d, root)
         # The roots are 0 until their first refresh.
         step = ops.where(_length(d) > 0, d * ratio(_length(adam), _length(d)), adam)
-        return h.learning_rate * ops.reshape(self._join(step, h), w.shape), new
-
-
-def _outer(blocks: Tensor, axis: int) -> Tensor:
-    return blocks @ transpose(blocks) if axis == 0 else transpose(blocks) @ blocks
+        return h.learning_rate * h.plan.back(self._join(step, h), w), new
 
 
 def _length(blocks: Tensor) -> Tensor:
-    return ops.sqrt(ops.sum(blocks * blocks, axis=(-2, -1), keepdims=True))
+    return norm(blocks, axes=(-2, -1))
 
 
 def _refresh(factor: Tensor, root: Tensor, degree: int, h: Hyperparameters) -> Tensor:
@@ -97,6 +103,6 @@ def _refresh(factor: Tensor, root: Tensor, degree: int, h: Hyperparameters) -> T
         values, vectors = ops.eigh(unit_scale(factor))
         values = ratio(ops.relu(values), ops.max(values, axis=-1, keepdims=True)) + h.matrix_epsilon
         powers = ops.exp(-ops.log(values) / degree)
-        return (vectors * ops.expand_dims(powers, -2)) @ transpose(vectors)
+        return backend.matmul(vectors * ops.expand_dims(powers, -2), transpose(vectors))
 
     return ops.cond(h.every(h.precondition_frequency), inverse_root, lambda: root)

@@ -2,9 +2,9 @@ from collections.abc import Sequence
 
 from keras import ops
 
-from ..backend import Tensor, Variable
-from ..configurable import LearningRate
-from ..matrices import Matrix, identity, matrix_shapes, transpose, unit_scale
+from ..backend import Tensor, Variable, backend
+from ..matrices import Matrix, as_matrix, gram, identity, transpose, unit_scale
+from ..rates import LearningRate
 from ..rules import Hyperparameters, State, Update, debias, lerp, one_minus_power, over_root, zeros
 from ..settings import FRACTION, number, size
 from .cautious import MomentumMethod
@@ -34,20 +34,21 @@ class SOAP(MomentumMethod):
     max_precondition_dim: int = size(2048)
 
     def plan(self, variables: Sequence[Variable]) -> list[Matrix | None]:
-        return matrix_shapes(variables)
+        return list(map(as_matrix, variables, self.roles(variables)))
 
     def _axes(self, h: Hyperparameters) -> list[int]:
-        return [axis for axis, n in enumerate(h.plan or ()) if n <= self.max_precondition_dim]
+        sides = h.plan.shape if h.plan else ()
+        return [axis for axis, n in enumerate(sides) if n <= self.max_precondition_dim]
 
     def init(self, w: Tensor, h: Hyperparameters) -> State:
-        state = zeros(ops.reshape(w, h.plan) if h.plan else w, "m", "v")
+        state = zeros(h.plan.of(w) if h.plan else w, "m", "v")
         for axis in self._axes(h):
-            state[f"basis_{axis}"] = identity(h.plan[axis], w)
+            state[f"basis_{axis}"] = identity(h.plan.shape[axis], w)
             state[f"factor_{axis}"] = ops.zeros_like(state[f"basis_{axis}"])
         return state
 
     def rule(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
-        g = ops.reshape(g, state.m.shape)
+        g = h.plan.of(g) if h.plan else g
         bases = {axis: state[f"basis_{axis}"] for axis in self._axes(h)}
         counted, k = ops.where(h.t > 1, g, ops.zeros_like(g)), ops.maximum(h.t - 1, 1.0)
         m = lerp(counted, state.m, h.beta_1)
@@ -58,15 +59,14 @@ class SOAP(MomentumMethod):
 
         new = State(m=m)
         for axis, basis in bases.items():
-            outer = g @ transpose(g) if axis == 0 else transpose(g) @ g
-            factor = new[f"factor_{axis}"] = lerp(outer, state[f"factor_{axis}"], h.beta_2)
+            factor = new[f"factor_{axis}"] = lerp(gram(g, axis), state[f"factor_{axis}"], h.beta_2)
             new[f"basis_{axis}"], v = _refresh(factor, basis, v, axis, h)
-        return rate * ops.reshape(step, w.shape), State(new, v=v)
+        return rate * (h.plan.back(step, w) if h.plan else step), State(new, v=v)
 
 
 def _rotate(x: Tensor, bases: dict[int, Tensor]) -> Tensor:
     for axis, basis in bases.items():
-        x = transpose(basis) @ x if axis == 0 else x @ basis
+        x = backend.matmul(transpose(basis), x) if axis == 0 else backend.matmul(x, basis)
     return x
 
 
@@ -79,7 +79,7 @@ def _refresh(
         return ops.flip(ops.eigh(unit_scale(factor))[1], axis=1), v
 
     def iterate() -> tuple[Tensor, Tensor]:
-        product = unit_scale(factor) @ basis
+        product = backend.matmul(unit_scale(factor), basis)
         order = ops.argsort(-ops.sum(basis * product, axis=0))
         return ops.qr(ops.take(product, order, axis=1))[0], ops.take(v, order, axis=axis)
 

@@ -1,7 +1,10 @@
+from collections.abc import Mapping
+from typing import Any
+
 from keras import ops
 
 from ..backend import Tensor
-from ..configurable import LearningRate
+from ..rates import LearningRate
 from ..rules import Hyperparameters, State, Update, adam_direction, lerp, zeros
 from ..settings import FRACTION, number
 from .cautious import MomentumMethod
@@ -24,6 +27,15 @@ class Yogi(MomentumMethod):
     initial_accumulator_value: float = number(1e-6)
 
     rate_range = (3e-4, 0.3)
+
+    @staticmethod
+    def _objection(values: Mapping[str, Any]) -> str | None:
+        if values["beta_2"] >= 0.01:
+            return None
+        return (
+            f"Yogi needs a `beta_2` of at least 0.01, not {values['beta_2']}. One update could "
+            "take all of v away, so its steps would be huge. Use Adam."
+        )
 
     def init(self, w: Tensor, h: Hyperparameters) -> State:
         return zeros(w, "m", "v")

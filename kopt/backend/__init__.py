@@ -4,9 +4,9 @@ import importlib
 
 import keras
 
-from .base import Backend, Rows, Tensor, Variable, dtype_of, working_dtype
+from .base import Backend, Graph, Rows, Tensor, Variable, dtype_of, working_dtype
 
-__all__ = ["Rows", "Tensor", "Variable", "backend", "dtype_of", "working_dtype"]
+__all__ = ["Graph", "Rows", "Tensor", "Variable", "backend", "dtype_of", "working_dtype"]
 
 _name = keras.backend.backend()
 _module = _name if _name in ("tensorflow", "jax", "torch") else "base"

@@ -2,9 +2,10 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import keras
 import numpy as np
@@ -45,10 +46,34 @@ class Rows:
     sums: Tensor
 
 
+class Graph(NamedTuple):
+    """A traced function. A key stands for a tensor, until a later operation gives it to another.
+
+    Attributes:
+        operations: In order: whether each may multiply by a matrix, its inputs and its outputs.
+    """
+
+    weights: Sequence[Hashable]
+    data: Sequence[Hashable]
+    operations: Sequence[tuple[bool, Sequence[Hashable], Sequence[Hashable]]]
+    outputs: Sequence[Hashable]
+
+
 class Backend:
     name: str = keras.backend.backend()
     pays_per_variable = True
     """Whether each variable that a step touches has a fixed price."""
+
+    def is_variable(self, x: Any) -> bool:
+        return isinstance(x, keras.Variable)
+
+    def device_of(self, variable: Variable) -> str | None:
+        """Its one device, where the backend lets each variable have its own."""
+        return None
+
+    def on(self, device: str | None) -> contextlib.AbstractContextManager[Any]:
+        """Create variables and run operations on this device."""
+        return contextlib.nullcontext()
 
     def handle(self, variable: Variable) -> Variable:
         """The object to read and assign on the current replica."""
@@ -72,6 +97,13 @@ class Backend:
 
     def stack(self, tensors: Sequence[Tensor]) -> Tensor:
         return ops.stack(list(tensors))
+
+    def gather(self, vector: Tensor, indices: Tensor) -> Tensor:
+        return vector[indices]
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        """At full precision. A GPU's ten-bit products would swamp small eigenvalues."""
+        return a @ b
 
     def in_place(self, function: Function, fuse: bool = True) -> Function:
         """Turn the pure `function(values, *inputs) -> new values` into one on variables.
@@ -122,6 +154,31 @@ class Backend:
     def on_every_copy(self, variable: Variable, update: Function, *args: Any) -> None:
         """Run `update` once for each device that holds a copy of the variable."""
         update(*args)
+
+    def warn_if(self, holds_at: Function, update: Callable[[], Tensor], message: str) -> None:
+        """Warn if something holds at the current update, also from inside a compiled step."""
+        if holds_at(update()):
+            warnings.warn(message, stacklevel=1)
+
+    def trace(self, function: Function, weights: list[Variable], data: list[Any]) -> Graph:
+        """`function(values of the weights, tensors like these KerasTensors) -> tensors`."""
+        raise NotImplementedError
+
+    def training_pass(self, model: keras.Model) -> Function:
+        """`model(x, training=True)` for what that assigns, compiled if that is faster."""
+        return lambda x: model(x, training=True)
+
+    def native_weights(self, layer: keras.Layer) -> dict[int, tuple[str, Any, Any]]:
+        """For a layer that holds a backend's module: each weight's name, kind and input axes."""
+        return {}
+
+    def native_norms(self, layers: list[keras.Layer]) -> list[Any]:
+        """The backend's own batch normalizations."""
+        return []
+
+    def averaging(self, norms: list[Any]) -> contextlib.AbstractContextManager[Any]:
+        """Have these measure the plain mean over the batches that they see."""
+        return contextlib.nullcontext()
 
     def side_channel(self) -> tuple[Function, Callable[[], float]]:
         """A function that sends a number out of a compiled step, and one that reads the latest."""

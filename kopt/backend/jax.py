@@ -1,9 +1,29 @@
+import contextlib
 import functools
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
+import keras
 
-from .base import Backend, Function
+from .base import Backend, Function, Graph, Tensor, Variable
+
+_PRODUCTS = ("dot_general", "conv_general_dilated")
+_LOOPS = ("scan", "while", "cond")
+
+
+def _operations(jaxpr: Any) -> Iterator[tuple[bool, list[int], list[int]]]:
+    for equation in jaxpr.eqns:
+        name, inputs, outputs = equation.primitive.name, equation.invars, equation.outvars
+        called = equation.params.get("jaxpr") or equation.params.get("call_jaxpr")
+        called = getattr(called, "jaxpr", called)
+        if called is None or name in _LOOPS or len(called.invars) != len(inputs):
+            yield name in _PRODUCTS + _LOOPS, [*map(id, inputs)], [*map(id, outputs)]
+            continue
+        yield from ((False, [id(a)], [id(b)]) for a, b in zip(inputs, called.invars, strict=True))
+        yield from _operations(called)
+        yield from ((False, [id(a)], [id(b)]) for a, b in zip(called.outvars, outputs, strict=True))
 
 
 class Jax(Backend):
@@ -11,8 +31,41 @@ class Jax(Backend):
     pays_per_variable = False
 
     def in_place(self, function: Function, fuse: bool = True) -> Function:
-        # A GPU's default of ten-bit products would swamp a preconditioner's small eigenvalues.
         return super().in_place(jax.jit(jax.default_matmul_precision("highest")(function)))
+
+    def eagerly(self) -> contextlib.AbstractContextManager[Any]:
+        return jax.ensure_compile_time_eval()
+
+    def warn_if(self, holds_at: Function, update: Callable[[], Tensor], message: str) -> None:
+        condition = holds_at(update())
+
+        def warn(is_due: Any) -> None:
+            # Under `vmap`, both branches run.
+            if is_due:
+                warnings.warn(message, stacklevel=1)
+
+        if not isinstance(condition, jax.core.Tracer):
+            return warn(condition)
+        jax.lax.cond(condition, lambda: jax.debug.callback(warn, condition), lambda: None)
+
+    def trace(self, function: Function, weights: list[Variable], data: list[Any]) -> Graph:
+        specs = [[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in xs] for xs in (weights, data)]
+        jaxpr = jax.make_jaxpr(function)(*specs).jaxpr
+        inputs, count = [*map(id, jaxpr.invars)], len(weights)
+        return Graph(
+            inputs[:count], inputs[count:], [*_operations(jaxpr)], [*map(id, jaxpr.outvars)]
+        )
+
+    def training_pass(self, model: keras.Model) -> Function:
+        compiled = jax.jit(lambda *args: model.stateless_call(*args, training=True)[1])
+
+        def run(x: Any) -> None:
+            trainable, others = model.trainable_variables, model.non_trainable_variables
+            new = compiled([v.value for v in trainable], [v.value for v in others], x)
+            for variable, value in zip(others, new, strict=True):
+                variable.assign(value)
+
+        return run
 
     def side_channel(self) -> tuple[Function, Callable[[], float]]:
         send, read = super().side_channel()

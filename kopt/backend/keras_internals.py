@@ -1,19 +1,50 @@
 """All that kopt needs of Keras's insides."""
 
-from collections.abc import Iterable, Sequence
+import copy
+import types
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 from keras.optimizers import Optimizer
+from keras.src.backend.common import global_state
+from keras.src.trainers.trainer import model_supports_jit
 
 from .base import Tensor, Variable, dtype_of
 
 
-def new_variable(name: str, value: Tensor, like: Variable = None) -> Variable:
+class _StateVariable(keras.Variable):
+    def assign(self, value: Tensor) -> Tensor:
+        try:
+            return super().assign(value)
+        except ValueError as error:
+            raise ValueError(
+                f"{self.path} has shape {tuple(self.shape)}, not {np.shape(value)}. kopt stacks "
+                "the state of small variables on some backends and not on others. To move it, use "
+                "`model.save_weights` and `model.load_weights`, or a `.keras` file."
+            ) from error
+
+
+class _SettingsVariable(keras.Variable):
+    """Whatever is assigned to it or restored into it, it takes the values of its source."""
+
+    source: Callable[[], Tensor]
+
+    def assign(self, value: Tensor) -> Tensor:
+        return super().assign(self.source())
+
+    def _restore_from_tensors(self, restored_tensors: Any) -> None:
+        """For `tf.train.Checkpoint`."""
+
+
+def new_variable(
+    name: str, value: Tensor, like: Variable = None, kind: type = _StateVariable
+) -> Variable:
     """An optimizer's variable, sharded like a weight of the same shape."""
     same_shape = like is not None and tuple(like.shape) == tuple(value.shape)
-    return keras.Variable(
+    return kind(
         lambda shape, dtype: ops.copy(value),
         tuple(value.shape),
         dtype_of(value),
@@ -22,6 +53,28 @@ def new_variable(name: str, value: Tensor, like: Variable = None) -> Variable:
         layout=getattr(like, "_layout", None) if same_shape else None,
         name=name,
     )
+
+
+def settings_variable(name: str, source: Callable[[], Tensor]) -> Variable:
+    """JAX hands a step nothing but `optimizer.variables`, so settings must be among the state."""
+    variable = new_variable(name, source(), kind=_SettingsVariable)
+    variable.source = source
+    return variable
+
+
+def identity(variable: Variable) -> int:
+    """The same for a Keras variable and for the backend's variable inside it. JAX has none."""
+    native = None if keras.backend.backend() == "jax" else getattr(variable, "_value", None)
+    return id(variable if native is None or not isinstance(variable, keras.Variable) else native)
+
+
+def tracked_variables(optimizer: Optimizer) -> list[Variable]:
+    """A wrapper's own, without those of the optimizers that it holds."""
+    return optimizer._variables
+
+
+def optimizer_map(optimizer: Optimizer) -> Callable[[Variable], Optimizer]:
+    return optimizer._optimizer_map
 
 
 def call_counter(optimizer: Optimizer) -> Variable:
@@ -55,16 +108,17 @@ def record_build(
     for variable in state:
         optimizer._track_variable(variable)
     optimizer._trainable_variables.extend(weights)
-    positions = {key(optimizer, weight): i for i, weight in enumerate(weights)}
+    positions = {optimizer._var_key(weight): i for i, weight in enumerate(weights)}
     vars(optimizer).update(_trainable_variables_indices=positions, _accumulated_gradients=sums)
     if optimizer.use_ema:
         vars(optimizer).update(_model_variables_moving_average=averages)
     optimizer.built = True
 
 
-def key(optimizer: Optimizer, variable: Variable) -> Any:
-    """The same for a Keras variable and for the backend's variable inside it."""
-    return optimizer._var_key(variable)
+def forget_build(optimizer: Optimizer, state: Iterable[Variable]) -> None:
+    for variable in state:
+        optimizer._untrack_variable(variable)
+    optimizer._trainable_variables.clear()
 
 
 def positions(optimizer: Optimizer, variables: Sequence[Variable]) -> list[int]:
@@ -80,6 +134,31 @@ def without_missing(optimizer: Optimizer, gradients: Any, variables: Any) -> tup
 
 def all_layers(model: keras.Model) -> list[keras.Layer]:
     return list(model._flatten_layers())
+
+
+def sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    return layer._flatten_layers(include_self=False, recursive=False)
+
+
+def own_variables(layer: keras.Layer) -> list[Variable]:
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def keras_allows_xla() -> bool:
+    """Keras's rule for the machine, whatever the model: not on Metal, nor with determinism on."""
+    return model_supports_jit(types.SimpleNamespace(_flatten_layers=list))
+
+
+def is_loading() -> bool:
+    """Whether Keras is making a saved model, whose state it has yet to load."""
+    return global_state.get_global_attribute("shared_objects/id_to_obj_map") is not None
+
+
+def saves_after_batch(callback: keras.callbacks.Callback, batch: int) -> bool:
+    """Asked of a copy, since asking counts the batch."""
+    return hasattr(callback, "_should_save_on_batch") and copy.copy(callback)._should_save_on_batch(
+        batch
+    )
 
 
 def store_within_wrapper(store: Any) -> Any:

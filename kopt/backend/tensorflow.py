@@ -1,16 +1,46 @@
 import contextlib
 import functools
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from .base import Backend, Function, Rows, Tensor, Variable, map_tree, working_dtype
+from .base import Backend, Function, Graph, Rows, Tensor, Variable, map_tree, working_dtype
+
+_PRODUCTS = ("MatMul", "Einsum", "Conv", "While", "If", "RNN", "LSTM", "GRU")
+_BY_SHAPE = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
+
+
+def _rounds_products() -> bool:
+    has_gpu = bool(tf.config.list_physical_devices("GPU"))
+    return has_gpu and tf.config.experimental.tensor_float_32_execution_enabled()
+
+
+def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The ten bits that TensorFloat-32 keeps of each number, and the rest."""
+    leading = tf.bitcast(tf.bitwise.bitwise_and(tf.bitcast(x, "int32"), -(2**13)), "float32")
+    return leading, x - leading
 
 
 class TensorFlow(Backend):
+    def is_variable(self, x: Any) -> bool:
+        return isinstance(x, keras.Variable | tf.Variable)
+
+    def device_of(self, variable: Variable) -> str | None:
+        native = variable.value if isinstance(variable, keras.Variable) else variable
+        is_placed = isinstance(native, tf.Variable) and not tf.distribute.has_strategy()
+        return (
+            native.device
+            if is_placed and not isinstance(native, tf.distribute.DistributedValues)
+            else None
+        )
+
+    def on(self, device: str | None) -> contextlib.AbstractContextManager[Any]:
+        return tf.device(device) if device else contextlib.nullcontext()
+
     def handle(self, variable: Variable) -> Variable:
         native = variable.value if isinstance(variable, keras.Variable) else variable
         if isinstance(native, tf.distribute.DistributedValues):
@@ -29,6 +59,16 @@ class TensorFlow(Backend):
     def stack(self, tensors: Sequence[Tensor]) -> Tensor:
         # `ops.stack` converts each tensor anew, which shows in the time to the first step.
         return tf.stack(tensors)
+
+    def gather(self, vector: Tensor, indices: Tensor) -> Tensor:
+        return tf.gather(vector, indices)
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        """Three rounded products make a precise one (Ootomo and Yokota, 2022)."""
+        if a.dtype != tf.float32 or not _rounds_products():
+            return tf.matmul(a, b)
+        (a_high, a_low), (b_high, b_low) = _halves(a), _halves(b)
+        return tf.matmul(a_high, b_high) + (tf.matmul(a_high, b_low) + tf.matmul(a_low, b_high))
 
     def in_place(self, function: Function, fuse: bool = True) -> Function:
         """TensorFlow only updates memory in place if the assignments are inside the XLA function.
@@ -86,6 +126,59 @@ class TensorFlow(Backend):
                 on_each(strategy, *args)
         else:
             update(*args)
+
+    def warn_if(self, holds_at: Function, update: Callable[[], Tensor], message: str) -> None:
+        def warn_late() -> None:
+            with tf.init_scope():
+                Backend.warn_if(self, holds_at, lambda: update() - 1, message)
+
+        if tf.executing_eagerly():
+            super().warn_if(holds_at, update, message)
+        elif tf.__internal__.get_enclosing_xla_context() is None:
+            now, text = tf.convert_to_tensor(update()), f"Warning: {message} Update "
+            say = functools.partial(
+                tf.raw_ops.Print, input=now, data=[now], message=text, first_n=1
+            )
+            tf.cond(holds_at(now), say, lambda: now)
+        else:
+            # XLA can't print, so the warning waits until the compiled function or the program ends.
+            weakref.finalize(tf.compat.v1.get_default_graph(), warn_late)
+
+    def trace(self, function: Function, weights: list[Variable], data: list[Any]) -> Graph:
+        specs = [[tf.TensorSpec(x.shape, x.dtype) for x in xs] for xs in (weights, data)]
+        was_inlining = tf.config.functions_run_eagerly()
+        try:
+            # While tracing, this opens up the `tf.function`s inside.
+            tf.config.run_functions_eagerly(True)
+            graph = tf.function(function).get_concrete_function(*specs).graph
+        finally:
+            tf.config.run_functions_eagerly(was_inlining)
+        operations = [
+            (
+                any(word in op.type for word in _PRODUCTS),
+                [x.name for x in op.inputs],
+                [x.name for x in op.outputs],
+            )
+            for op in graph.get_operations()
+            if op.inputs and op.type not in _BY_SHAPE
+        ]
+        inputs, count = [x.name for x in graph.inputs], len(weights)
+        return Graph(
+            inputs[:count],
+            inputs[count : count + len(data)],
+            operations,
+            [x.name for x in graph.outputs],
+        )
+
+    def training_pass(self, model: keras.Model) -> Function:
+        def forward(x: Any) -> None:
+            model(x, training=True)
+
+        if model.run_eagerly:
+            return forward
+        return tf.function(
+            lambda x: model.distribute_strategy.run(forward, (x,)), reduce_retracing=True
+        )
 
     def side_channel(self) -> tuple[Function, Callable[[], float]]:
         with tf.init_scope():

@@ -1,9 +1,60 @@
 import contextlib
+import re
+from collections.abc import Iterator
 from typing import Any
 
+import keras
 import torch
+from keras import ops
+from torch import nn
 
-from .base import Backend, Function, Tensor, map_tree
+from .base import Backend, Function, Graph, Tensor, Variable, map_tree
+
+_PRODUCT = re.compile(
+    r"matmul|linear|einsum|conv|tensordot|attention|lstm|gru|rnn|^(add|badd|b)?m[mv]$"
+)
+_BY_SHAPE = re.compile(r"_like$|^new_")
+_FROM_FIRST = re.compile(r"_as$|^to$")
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_OUTPUTS_FIRST = (nn.Linear, nn.Bilinear, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    leaves = (x._value if isinstance(x, keras.Variable) else x for x in keras.tree.flatten(tree))
+    return [x for x in leaves if isinstance(x, torch.Tensor)]
+
+
+class _Recorder(torch.overrides.TorchFunctionMode):
+    """It keeps every tensor alive, so that no two have the same `id`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[bool, list[Tensor], list[Tensor]]] = []
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result, name = function(*args, **(kwargs or {})), getattr(function, "__name__", "")
+        inputs = [] if _BY_SHAPE.search(name) else _tensors([args, kwargs])
+        inputs = inputs[:1] if _FROM_FIRST.search(name) else inputs
+        outputs = inputs[:1] if name == "__setitem__" else _tensors(result)
+        self.calls.append((bool(_PRODUCT.search(name)), inputs, outputs))
+        return result
+
+
+def _kind_and_input_axes(module: nn.Module, weight: Tensor) -> tuple[str | None, Any]:
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        return "embedding", (0,)
+    if isinstance(module, _TRANSPOSED):
+        return "kernel", (0, *range(2, weight.ndim))
+    if isinstance(module, _OUTPUTS_FIRST + _CONVOLUTIONS):
+        return "kernel", tuple(range(1, weight.ndim))
+    if isinstance(module, nn.LayerNorm | nn.RMSNorm):
+        return "other", ()
+    long_axes = [axis for axis, length in enumerate(weight.shape) if length > 1]
+    return None, (long_axes[1],) if len(long_axes) == 2 else None
 
 
 def _apart_from_variables(x: Tensor) -> Tensor:
@@ -21,6 +72,52 @@ class Torch(Backend):
 
     def eagerly(self) -> contextlib.AbstractContextManager[Any]:
         return torch.no_grad()
+
+    def is_variable(self, x: Any) -> bool:
+        return isinstance(x, keras.Variable | nn.Parameter)
+
+    def gather(self, vector: Tensor, indices: Tensor) -> Tensor:
+        # Indexing by a scalar tensor would wait for the device.
+        return torch.take(vector, indices.long())
+
+    def trace(self, function: Function, weights: list[Variable], data: list[Any]) -> Graph:
+        values, blanks = [w.value for w in weights], [ops.zeros(x.shape, x.dtype) for x in data]
+        with _Recorder() as recorder:
+            outputs = function(values, blanks)
+        operations = [
+            (is_product, [*map(id, a)], [*map(id, b)]) for is_product, a, b in recorder.calls
+        ]
+        return Graph([*map(id, values)], [*map(id, blanks)], operations, [*map(id, outputs)])
+
+    def native_weights(self, layer: keras.Layer) -> dict[int, tuple[str, Any, Any]]:
+        if not isinstance(layer, keras.layers.TorchModuleWrapper):
+            return {}
+        return {
+            id(weight): (
+                f"{path}.{name}".strip(".").replace(".", "/"),
+                *_kind_and_input_axes(module, weight),
+            )
+            for path, module in reversed(list(layer.module.named_modules()))
+            for name, weight in module.named_parameters(recurse=False)
+        }
+
+    def native_norms(self, layers: list[keras.Layer]) -> list[Any]:
+        holders = [x for x in layers if isinstance(x, keras.layers.TorchModuleWrapper)]
+        modules = dict.fromkeys(x for holder in holders for x in holder.module.modules())
+        return [x for x in modules if isinstance(x, _BATCH_NORMS) and x.track_running_stats]
+
+    @contextlib.contextmanager
+    def averaging(self, norms: list[Any]) -> Iterator[None]:
+        momenta = [norm.momentum for norm in norms]
+        for norm in norms:
+            # Without a momentum, the n-th batch counts 1/n, so the first replaces all before it.
+            norm.momentum = None
+            norm.num_batches_tracked.zero_()
+        try:
+            yield
+        finally:
+            for norm, momentum in zip(norms, momenta, strict=True):
+                norm.momentum = momentum
 
 
 BACKEND = Torch()

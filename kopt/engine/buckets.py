@@ -6,7 +6,7 @@ of one shape that follow an elementwise rule keep their state stacked in shared 
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,6 +47,11 @@ class Bucket:
     def shape(self) -> tuple[int, ...]:
         return tuple(self.weights[0].shape)
 
+    def __post_init__(self) -> None:
+        # The positions as a tensor, so that equal variables can share one compiled step.
+        self.members = self.per_member([ops.convert_to_tensor(p, "int32") for p in self.positions])
+        self.device = backend.device_of(self.weights[0])
+
     @property
     def small(self) -> bool:
         return math.prod(self.shape) <= SMALL
@@ -74,16 +79,18 @@ class Bucket:
 
 
 def form_buckets(
-    variables: Sequence[Variable], all_traits: dict[int, Traits], can_stack: bool
+    variables: Sequence[Variable], all_traits: dict[int, Traits], can_stack: Callable[[], bool]
 ) -> list[Bucket]:
     alike = defaultdict(list)
     for position, traits in all_traits.items():
         variable = variables[position]
-        alike[tuple(variable.shape), dtype_of(variable), traits].append(position)
+        alike[
+            tuple(variable.shape), dtype_of(variable), backend.device_of(variable), traits
+        ].append(position)
     buckets = []
-    for (shape, _, traits), positions in alike.items():
+    for (shape, _, _, traits), positions in alike.items():
         worth_it = len(positions) >= STACK_FROM and math.prod(shape) <= SMALL
-        together = backend.pays_per_variable and worth_it and can_stack and traits.plan is None
+        together = backend.pays_per_variable and worth_it and traits.plan is None and can_stack()
         for members in [positions] if together else [[p] for p in positions]:
             buckets.append(Bucket(members, [variables[p] for p in members], traits))
     return buckets

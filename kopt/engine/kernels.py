@@ -6,7 +6,7 @@ from typing import Any
 
 from keras import ops
 
-from ..backend import Tensor, dtype_of, working_dtype
+from ..backend import Tensor, backend, dtype_of, working_dtype
 from ..rules import Hyperparameters, Rule, State, Step
 from ..settings import Settings
 from .buckets import MASTER, Traits, widen
@@ -23,7 +23,7 @@ class Kernels:
     settings: Settings
 
     def hyperparameters(
-        self, common: Tensors, dtype: str, traits: Traits = _PLAIN
+        self, common: Tensors, dtype: str, traits: Traits = _PLAIN, missed: Tensor = None
     ) -> Hyperparameters:
         values = ops.unstack(ops.cast(common["numbers"], dtype))
         numbers = {
@@ -33,6 +33,8 @@ class Kernels:
         if not traits.decays:
             numbers["weight_decay"] = ops.zeros((), dtype)
         count = ops.cast(common["updates"], "int32") + 1
+        if missed is not None:
+            count = ops.maximum(count - ops.cast(missed, "int32"), 1)
         numbers.update(learning_rate=ops.cast(common["rate"], dtype), t=ops.cast(count, dtype))
         shared = State({name: ops.cast(x, dtype) for name, x in common["shared"].items()})
         return Hyperparameters(numbers, count, traits.plan, traits.decays, shared)
@@ -41,13 +43,27 @@ class Kernels:
         self, traits: Traits, old: Tensors, given: Tensors, common: Tensors
     ) -> tuple[Tensor, Tensor, State, Hyperparameters]:
         dtype = working_dtype(old["w"])
-        h = self.hyperparameters(common, dtype, traits)
+        h = self.hyperparameters(
+            common, dtype, traits, backend.gather(common["missed"], given["members"])
+        )
         state = State(old["state"])
         w = widen(old["w"], state.pop(MASTER, None))
         for name in traits.from_weights:
             # The weights may have been loaded since `build` read them.
             state[name] = ops.where(ops.equal(h.t, 1), self.rule.init(w, h)[name], state[name])
         return ops.cast(given["g"], dtype) if "g" in given else None, w, state, h
+
+    def takes_stacks(self, common: Tensors) -> bool:
+        """Each variable of a stack has its own `h.t`, which an `ops.cond` can't take."""
+        w, dtype = ops.ones((3, 2), "float32"), "float32"
+        state = self.rule.init(w, self.hyperparameters(common, dtype))
+        try:
+            self.rule.step(
+                w, w, state, self.hyperparameters(common, dtype, missed=ops.zeros((3, 1)))
+            )
+        except Exception:
+            return False
+        return True
 
     def descend(
         self,

@@ -2,14 +2,16 @@
 
 import dataclasses
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 from keras import ops
 
 from ..backend import Rows, Tensor, Variable, backend, dtype_of, working_dtype
+from ..backend.keras_internals import keras_allows_xla
+from ..model.selection import path_of
 from ..rules import Hyperparameters, Rule, Step
-from ..selection import path_of
 from ..settings import Settings
 from . import averages, gradients
 from .buckets import Bucket, Traits
@@ -34,6 +36,8 @@ class Engine:
         self.rule, self.settings, self.kernels = rule, settings, Kernels(rule, settings)
         self.memory = Memory(self.kernels, weights, traits, calls)
         self._batches: int | None = settings.values["gradient_accumulation_steps"]
+        self._can_fuse = settings.values["fuse"] and keras_allows_xla()
+        self._devices = list({backend.device_of(w) for w in weights})
         self._compiled: dict[Any, Callable[..., Any]] = {}
 
     def _compile(
@@ -42,8 +46,18 @@ class Engine:
         key = (function, static, shapes, fuse)
         if key not in self._compiled:
             bound = functools.partial(function, *static)
-            self._compiled[key] = backend.in_place(bound, fuse and self.settings.values["fuse"])
+            self._compiled[key] = backend.in_place(bound, fuse and self._can_fuse)
         return self._compiled[key]
+
+    def _compile_for_all(self, function: Callable[..., Any], *static: Any) -> Any:
+        """For all variables at once. XLA can't reach those on another device than its own."""
+
+        def run(*arguments: Any) -> Any:
+            with backend.on(self._devices[0] if is_on_one else None):
+                return self._compile(function, *static, fuse=is_on_one)(*arguments)
+
+        is_on_one = len(self._devices) == 1
+        return run
 
     def step(self, raw: Gradients, rate: Tensor) -> None:
         """All of `apply`, on one device."""
@@ -58,7 +72,19 @@ class Engine:
         self._constrain(found, active)
         if self.settings.values["use_ema"]:
             self._average(h, common["due"])
-        backend.assign(handle(self.memory.calls), read(self.memory.calls) + 1)
+        self._count(raw, active, common["due"])
+
+    def _count(self, present: Collection[int], active: dict[int, Tensor], due: Tensor) -> None:
+        memory = self.memory
+        backend.assign(handle(memory.calls), read(memory.calls) + 1)
+        if any(p not in present for p in memory.bucket_of):
+            no = ops.convert_to_tensor(False)
+            missed = [
+                due & ~active.get(p, no) if p in memory.bucket_of and p not in present else no
+                for p in range(len(memory.weights))
+            ]
+            now = ops.cast(backend.stack(missed), dtype_of(memory.missed))
+            backend.assign(handle(memory.missed), read(memory.missed) + now)
 
     def update_one(self, position: int, gradient: Tensor, rate: Tensor) -> None:
         """The rule alone, on one variable."""
@@ -132,7 +158,7 @@ class Engine:
             {"sum": total, "g": found[p] if p in found else ops.zeros_like(read(total))}
             for p, total in sums.items()
         ]
-        means = self._compile(gradients.accumulate, self._batches)(tensors, due)
+        means = self._compile_for_all(gradients.accumulate, self._batches)(tensors, due)
         return {p: mean["g"] for p, mean in zip(sums, means, strict=True)}, active
 
     def _descend(
@@ -155,27 +181,35 @@ class Engine:
             buckets, all_traits, inputs = zip(*work, strict=True)
             shared = {name: handle(v) for name, v in self.memory.shared.items()}
             operands = [bucket.operands() for bucket in buckets]
-            self._compile(self.kernels.share, all_traits)(shared, operands, [*inputs], common)
+            self._compile_for_all(self.kernels.share, all_traits)(
+                shared, operands, [*inputs], common
+            )
             common = common | {"shared": {name: read(v) for name, v in shared.items()}}
         self._run(self.rule.step, work, common)
 
     def _descend_rows(self, bucket: Bucket, traits: Traits, rows: Rows, common: Tensors) -> None:
         # Not fused: XLA would compile again for each length of batch.
         def descend(old: Tensors, g: Tensor) -> Tensors:
-            return self.kernels.descend(self.rule.step, [traits], [old], [{"g": g}], common)[0]
+            given = {"g": g, "members": bucket.members}
+            return self.kernels.descend(self.rule.step, [traits], [old], [given], common)[0]
 
         backend.update_rows(descend, bucket.operands(), rows)
 
     def _run(self, step: Step, work: list[tuple[Bucket, Traits, Tensors]], common: Tensors) -> None:
-        """Small variables share one call. A large one has its own, compiled once per shape."""
-        small = [item for item in work if item[0].small and item[1].plan is None]
-        calls = [[item] for item in work if not (item[0].small and item[1].plan is None)]
-        for call in filter(None, [*calls, small]):
+        """A device's small variables share a call. A large one has its own, compiled per shape."""
+        large, small = [], defaultdict(list)
+        for item in work:
+            if item[0].small and item[1].plan is None:
+                small[item[0].device].append(item)
+            else:
+                large.append([item])
+        for call in (*large, *small.values()):
             buckets, traits, inputs = zip(*call, strict=True)
             # Matrix rules gain nothing from fusing, and XLA's `eigh` is many times slower.
             fuse, shapes = traits[0].plan is None, tuple(bucket.shape for bucket in buckets)
             descend = self._compile(self.kernels.descend, step, traits, shapes=shapes, fuse=fuse)
-            results = descend([bucket.operands() for bucket in buckets], [*inputs], common)
+            with backend.on(buckets[0].device):
+                results = descend([bucket.operands() for bucket in buckets], [*inputs], common)
             for bucket, result in zip(buckets, results, strict=True):
                 bucket.store(result)
 
@@ -197,17 +231,18 @@ class Engine:
         momentum = ops.where(ops.equal(h.t, 1), ops.zeros_like(h.t), h.ema_momentum)
         period = h.ema_overwrite_frequency
         overwrite = ops.convert_to_tensor(False) if period is None else due & h.every(period)
-        self._compile(averages.advance)(tensors, momentum, due, overwrite)
+        self._compile_for_all(averages.advance)(tensors, momentum, due, overwrite)
 
 
 def _gate(bucket: Bucket, present: Collection[int], active: dict[int, Tensor]) -> Tensors:
-    """Which of a bucket's variables take this step, unless all do."""
-    if active:
-        return {"active": bucket.per_member([active[p] for p in bucket.positions])}
+    """Which variables a bucket has and, unless all do, which of them take this step."""
+    given = {"members": bucket.members}
     flags = [p in present for p in bucket.positions]
-    if all(flags):
-        return {}
-    return {"active": bucket.per_member([ops.convert_to_tensor(flag) for flag in flags])}
+    if active:
+        given["active"] = bucket.per_member([active[p] for p in bucket.positions])
+    elif not all(flags):
+        given["active"] = bucket.per_member([ops.convert_to_tensor(flag) for flag in flags])
+    return given
 
 
 def _fill(bucket: Bucket, found: Gradients) -> list[Tensor]:

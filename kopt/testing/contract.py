@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..optimizer import Optimizer
-from . import fitting, processes, stepping
+from . import fitting, processes, state, stepping
 from .harness import NotApplicableError, Subject
 
 _HERE: list[Callable[..., Any]] = [
@@ -24,13 +24,18 @@ _HERE: list[Callable[..., Any]] = [
     stepping.outside_weights,
     stepping.constraints,
     stepping.gradient_tape,
+    state.late_gradients,
+    state.resetting,
+    state.settings_are_not_state,
+    state.extreme_gradients,
     fitting.accumulation,
     fitting.mixed_precision,
+    fitting.fitted_schedule,
     fitting.keras_callbacks,
     fitting.multi_optimizer,
     fitting.resuming,
 ]
-_ELSEWHERE = [processes.fresh_process, processes.replicas, processes.backends]
+_ELSEWHERE = [processes.fresh_process, processes.replicas, processes.devices, processes.backends]
 _CHECKS = [*_HERE, *_ELSEWHERE]
 
 PROPERTIES: dict[str, str] = {check.__name__: check.__doc__ or "" for check in _CHECKS}

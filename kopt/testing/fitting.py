@@ -9,6 +9,8 @@ import keras
 import numpy as np
 from keras import callbacks, ops
 
+from ..schedules import Linear
+from ..wrappers import LossScaleOptimizer
 from . import harness
 from .harness import BATCH, EXAMPLES, Subject, assert_same, fit, model, require, train, values
 
@@ -40,7 +42,31 @@ def mixed_precision(make: Subject) -> None:
     expected = train(make(), curvature=0)
     assert_same("mixed_bfloat16", fit(model(make(), "mixed_bfloat16", 0)), expected)
     overflowing = np.insert(EXAMPLES, BATCH, np.full_like(EXAMPLES[:BATCH], 1000), axis=0)
-    assert_same("mixed_float16", fit(model(make(), "mixed_float16", 0), overflowing), expected)
+    network = model(make(), "mixed_float16", 0)
+    require(isinstance(network.optimizer, LossScaleOptimizer), "`compile` left Keras's wrapper")
+    assert_same("mixed_float16", fit(network, overflowing), expected)
+
+
+def fitted_schedule(make: Subject) -> None:
+    """A schedule that fits itself = one that is given its length, and a later `fit` starts anew."""
+    network = model(
+        make(learning_rate=Linear(make.rate, warmup=0.2), gradient_accumulation_steps=2)
+    )
+    fit(network, EPOCH, batch_size=1, epochs=2)
+    one_cycle = Linear(make.rate, steps=6, warmup=0.2)
+    optimizer, weights = make(learning_rate=_Repeating(one_cycle)), harness.variables()
+    assert_same("one fit", values(network.weights), train(optimizer, weights, steps=[0, 1, 2] * 2))
+    optimizer.swap_weights(averaged=False)
+    expected = train(optimizer, weights, steps=[0, 1, 2] * 2)
+    assert_same("a later fit", fit(network, EPOCH, batch_size=1, epochs=2), expected)
+
+
+class _Repeating(keras.optimizers.schedules.LearningRateSchedule):
+    def __init__(self, cycle: Linear) -> None:
+        self.cycle = cycle
+
+    def __call__(self, step: Any) -> Any:
+        return self.cycle(step % self.cycle.steps)
 
 
 def keras_callbacks(make: Subject) -> None:
@@ -63,11 +89,15 @@ def keras_callbacks(make: Subject) -> None:
     epochs = []
     for factor in (1, 3, 1.5):
         optimizer.learning_rate = make.rate * factor
-        epochs.append(train(optimizer, weights, steps=range(3), finalize=False))
+        optimizer.swap_weights(averaged=False)
+        train(optimizer, weights, steps=range(3), finalize=False)
+        optimizer.swap_weights(averaged=True)
+        epochs.append(values(weights))
     assert_same("validation's average", validated[-1], train(optimizer, weights, steps=[]))
     assert_same("the restored weights", values(network.weights), epochs[0])
     harness.load(weights, epochs[0])
     optimizer.learning_rate = make.rate * 0.75
+    optimizer.swap_weights(averaged=False)
     assert_same("a later fit", fit(network, EPOCH), train(optimizer, weights, steps=range(3)))
     frozen = {"scalar": harness.START["scalar"]}
     assert_same("frozen", values(network.weights), frozen, exactly=True)
@@ -75,8 +105,9 @@ def keras_callbacks(make: Subject) -> None:
 
 def multi_optimizer(make: Subject) -> None:
     """Inside `MultiOptimizer` = alone, on its own variables."""
-    harness.needs(hasattr(keras.optimizers, "MultiOptimizer"), "this Keras has no `MultiOptimizer`")
-    routes = keras.optimizers.OptimizerMap(make(), {".*bias.*": keras.optimizers.SGD()})
+    # The pattern names variables that another optimizer trains.
+    optimizer = make(exclude_from_weight_decay=["bias"])
+    routes = keras.optimizers.OptimizerMap(optimizer, {".*bias.*": keras.optimizers.SGD()})
     own = [w for w in harness.variables() if "bias" not in w.name]
     network = model(keras.optimizers.MultiOptimizer(routes))
     assert_same("its share", fit(network), train(make(), own))

@@ -11,6 +11,7 @@ import numpy as np
 from keras import ops
 
 from ..backend import backend, dtype_of, working_dtype
+from ..model.roles import set_role
 from ..optimizer import Optimizer
 
 Weights = dict[str, np.ndarray]
@@ -51,7 +52,6 @@ class Subject:
 
     def __call__(self, **settings: Any) -> Optimizer:
         optimizer = self.kind.from_config(self.config)
-        optimizer._is_copy = False
         for name, value in settings.items():
             setattr(optimizer, name, value)
         return optimizer
@@ -69,6 +69,7 @@ class Probe(keras.layers.Layer):
         self.curvature = curvature
         self.parts = [self.add_weight(shape, "zeros", name=name) for name, shape in SHAPES.items()]
         load(self.parts, START)
+        set_role(self.parts[0], "hidden")
 
     def build(self, input_shape: Any) -> None:
         pass

@@ -78,6 +78,27 @@ def _train_in_step(network: keras.Model, batches: Any) -> Weights:
     return harness.values(weights)
 
 
+def devices(subjects: Sequence[Subject], folder: Path) -> list[Check]:
+    """Variables on two devices = on one, and each variable's state lives with it."""
+    harness.needs(
+        backend.name == "tensorflow", "only TensorFlow lets each variable have its own device"
+    )
+    jobs = [functools.partial(_train_on_two_devices, make) for make in subjects]
+    (results,) = _run_elsewhere(subjects, jobs, backend.name, replicas=2)
+    return _compare({"on two devices": results}, [_train_busily(make) for make in subjects])
+
+
+def _train_on_two_devices(make: Subject) -> Weights:
+    weights, optimizer = harness.variables(), make(**busy_settings(make))
+    with harness.native().device("CPU:1"):
+        weights[1:3] = harness.variables()[1:3]
+    found = train(optimizer, weights, "graph")
+    for state in optimizer.variables:
+        is_elsewhere = state.name.startswith("embeddings") and "CPU:1" not in state.value.device
+        harness.require(not is_elsewhere, f"{state.name} is not with its variable")
+    return found
+
+
 def backends(subjects: Sequence[Subject], folder: Path) -> list[Check]:
     """TensorFlow = JAX = PyTorch, for those that are installed."""
     jobs = [functools.partial(_train_busily, make) for make in subjects]

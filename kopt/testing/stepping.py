@@ -144,10 +144,9 @@ def changed_hyperparameters(make: Subject) -> None:
     """A hyperparameter that is set after compiling acts as if the constructor had been given it."""
     optimizer, weights = make(), variables()
     optimizer.build(weights)
-    first_state = [ops.convert_to_numpy(v) for v in optimizer.variables]
     step = harness.stepper(optimizer, weights, "graph")
     step(harness.gradients(weights, 0))
-    optimizer.set_weights(first_state)
+    optimizer.reset()
     harness.load(weights, START)
 
     changes = {"learning_rate": make.rate / 2, "weight_decay": 0.5}

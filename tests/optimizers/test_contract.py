@@ -11,7 +11,7 @@ from support.catalogue import BACKEND, NAMES, make, tensorflow_only
 import kopt
 from kopt.testing import PROPERTIES, ContractError, SkipWarning, check_optimizer
 
-ELSEWHERE = {"fresh_process", "replicas", "backends"}
+ELSEWHERE = {"fresh_process", "replicas", "devices", "backends"}
 
 # Compiling it all takes too long for each change, so `make test-rest` runs what is marked `slow`.
 # `make test` checks what the rule decides on every optimizer, and what the base class decides on
@@ -45,7 +45,7 @@ def test_property(name, holds):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("names", [NAMES[::2], NAMES[1::2]])
-@pytest.mark.parametrize("holds", ["fresh_process", "replicas"])
+@pytest.mark.parametrize("holds", ["fresh_process", "replicas", "devices"])
 def test_in_another_process(holds, names):
     check(*map(make, names), only=holds)
 
@@ -86,6 +86,12 @@ FAULTS = [
     pytest.param(broken.KeepsItsOwnWeights, "outside_weights"),
     pytest.param(broken.StepsAfterConstraining, "constraints"),
     pytest.param(broken.SkipsPlainVariables, "gradient_tape", marks=tensorflow_only),
+    pytest.param(broken.CountsForAllVariables, "late_gradients"),
+    pytest.param(broken.ResetsOnlyItsCount, "resetting"),
+    pytest.param(broken.KeepsASettingAsState, "settings_are_not_state"),
+    pytest.param(broken.CubesItsGradient, "extreme_gradients"),
+    pytest.param(broken.NeverStartsAnew, "fitted_schedule"),
+    pytest.param(broken.LeavesStateBehind, "devices", marks=tensorflow_only),
     pytest.param(broken.SchedulesByBatch, "accumulation"),
     pytest.param(broken.UnscalesInAnyWrapper, "mixed_precision"),
     pytest.param(broken.HidesItsAverage, "keras_callbacks"),
@@ -107,14 +113,14 @@ def test_a_fault_is_caught_and_named(kind, name):
         check_optimizer(kind, only=[name, "configuration"])
     assert caught.value.broken == {name}
     assert isinstance(caught.value.__cause__, AssertionError)
-    assert not re.search(r"process failed|\wError: ", str(caught.value))
+    assert not re.search(r"process failed|(?<!Assertion)Error: ", str(caught.value))
 
 
 def test_what_does_not_apply_is_reported_with_its_reason(monkeypatch):
-    monkeypatch.delattr(keras.optimizers, "MultiOptimizer")
-    with pytest.warns(SkipWarning, match="Skipped `multi_optimizer`: this Keras has no"):
-        skipped = check_optimizer(kopt.SGD, only=["descent", "multi_optimizer"])
-    assert list(skipped) == ["multi_optimizer"]
+    monkeypatch.setattr(kopt.backend.backend, "name", "another")
+    with pytest.warns(SkipWarning, match="Skipped `gradient_tape`: only TensorFlow has"):
+        skipped = check_optimizer(kopt.SGD, only=["configuration", "gradient_tape"])
+    assert list(skipped) == ["gradient_tape"]
 
 
 def test_wrong_arguments_are_refused():

@@ -1,5 +1,8 @@
 """Cases that optimizers commonly get wrong, each with the value that is right."""
 
+import pickle
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -118,6 +121,118 @@ def test_a_zero_denominator_gives_a_step_of_zero(name):
     for _ in range(7):
         step([ops.zeros((2, 2))])
     assert np.array_equal(weights.numpy(), np.ones((2, 2)))
+
+
+def test_adan_weights_the_difference_of_gradients_as_its_authors_do():
+    optimizer, w = kopt.Adan(0.1), keras.Variable(1.0)
+    for _ in range(10):
+        optimizer.apply([ops.convert_to_tensor(w)], [w])
+    assert w.numpy() == pytest.approx(0.05599, abs=1e-5)
+
+
+def test_adafactor_survives_a_large_gradient_with_idle_rows():
+    gradient = np.pad(np.full((127, 127), 2e4), (1, 0))
+    expected = np.pad(np.full((127, 127), 0.999), (1, 0), constant_values=1)
+    np.testing.assert_allclose(
+        after(kopt.Adafactor(), [gradient], np.ones((128, 128))), expected, atol=1e-5
+    )
+
+
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")
+@pytest.mark.parametrize("batches", [None, 2])
+def test_a_late_first_gradient_moves_by_the_rate_also_after_saving(batches):
+    optimizer, weights = (
+        kopt.Adam(0.1, gradient_accumulation_steps=batches),
+        [keras.Variable(0.0) for _ in range(3)],
+    )
+    for _ in range(40):
+        optimizer.apply([ops.ones(()), ops.ones(()), None], weights)
+    optimizer = pickle.loads(pickle.dumps(optimizer))
+    for _ in range(3 * (batches or 1)):
+        optimizer.apply([ops.ones(())] * 3, weights)
+    assert weights[2].numpy() == pytest.approx(-0.3, rel=1e-5)
+
+
+class RestsNowAndThen(kopt.Optimizer):
+    elementwise = True
+
+    def rule(self, g, w, state, h):
+        return ops.cond(h.every(2), lambda: g, lambda: 0 * g), state
+
+
+def test_an_elementwise_rule_may_branch_on_its_count():
+    optimizer, weights = RestsNowAndThen(), [keras.Variable([0.0, 0.0]) for _ in range(3)]
+    for _ in range(5):
+        optimizer.apply([ops.ones(2)] * 3, weights)
+    assert [w.numpy()[0] for w in weights] == [-2] * 3
+
+
+@pytest.mark.parametrize("clip", ["clipnorm", "global_clipnorm"])
+@pytest.mark.parametrize("scale", [1e19, 1e36])
+def test_a_huge_gradient_is_clipped_and_not_lost(clip, scale):
+    assert after(kopt.SGD(1, **{clip: 1}), [[3 * scale, 4 * scale]], [0, 0]) == pytest.approx(
+        [-0.6, -0.8]
+    )
+
+
+def averages_of(name):
+    return [x for x in make(name).get_config() if re.search("^(adam_)?beta_.$|^rho|^momentum", x)]
+
+
+@pytest.mark.parametrize("name", [x for x in NAMES if averages_of(x)])
+def test_no_average_that_is_switched_off_makes_the_first_steps_huge(name):
+    """Each either is refused, or moves a weight by at most a hundred times the rate."""
+    extras = (
+        [{"centered": True}, {"centered": True, "bias_correction": True}]
+        if name == "RMSprop"
+        else [{}]
+    )
+    for settings in [extra | {x: 0} for x in averages_of(name) for extra in extras]:
+        try:
+            optimizer = make(name, learning_rate=1e-3, fuse=False, **settings)
+        except ValueError as error:
+            assert "would be huge" in str(error)
+        else:
+            assert np.abs(after(optimizer, [[1, -2]] * 2, [1, 1]) - 1).max() < 0.1, settings
+
+
+def test_adabelief_without_momentum_is_refused_with_the_reason():
+    with pytest.raises(ValueError, match="g - m, which is 0"):
+        kopt.AdaBelief(beta_1=0)
+    with pytest.raises(ValueError, match="g - m, which is 0"):
+        kopt.Lookahead(kopt.AdaBelief()).beta_1 = 1e-6
+
+
+@tensorflow_only
+def test_products_stay_precise_where_a_gpu_would_round_them(monkeypatch):
+    import tensorflow as tf
+
+    from kopt.backend import tensorflow as adapter
+
+    exact, (a, b) = tf.matmul, np.random.default_rng(0).normal(size=(2, 30, 30)).astype("float32")
+    monkeypatch.setattr(
+        tf, "matmul", lambda *xs: exact(*(tf.cast(tf.cast(x, "half"), "float32") for x in xs))
+    )
+
+    def error():
+        return np.abs(adapter.BACKEND.matmul(tf.constant(a), tf.constant(b)) - a @ b).max()
+
+    # Half precision has the ten bits of TensorFloat-32.
+    assert error() > 1e-3
+    monkeypatch.setattr(adapter, "_rounds_products", lambda: True)
+    assert error() < 3e-5
+
+
+@tensorflow_only
+def test_it_does_not_fuse_on_a_machine_where_keras_would_not_use_xla(monkeypatch):
+    import tensorflow as tf
+
+    monkeypatch.setattr("platform.system", lambda: "Darwin")
+    monkeypatch.setattr("platform.processor", lambda: "arm")
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind=None: ["Metal"])
+    optimizer, w = kopt.Adam(), keras.Variable(1.0)
+    step = tf.function(lambda: optimizer.apply([tf.ones(())], [w])).get_concrete_function()
+    assert "_XlaMustCompile" not in str(step.graph.as_graph_def())
 
 
 def test_debiased_momentum_steps_by_the_rate_under_a_constant_gradient():

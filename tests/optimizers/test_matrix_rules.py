@@ -12,13 +12,19 @@ import kopt
 from kopt.testing.harness import stepper
 
 
-def network():
+@pytest.fixture
+def model():
     tokens = keras.Input((5,), dtype="int32")
     x = layers.Embedding(20, 6, name="words")(tokens)
     x = layers.Conv1D(8, 3, name="conv")(x)
     x = layers.MultiHeadAttention(2, 5, name="attention")(x, x)
     x = layers.Dense(7, name="hidden")(layers.LayerNormalization(name="norm")(x))
     return keras.Model(tokens, layers.Dense(3, name="head")(x))
+
+
+def bound(optimizer, model):
+    optimizer.bind(model)
+    return optimizer, model.weights
 
 
 HIDDEN = {
@@ -35,13 +41,14 @@ def orthogonalized(routing):
     return {path: rule for path, rule in routing.items() if rule != "adamw"}
 
 
-def test_muon_takes_the_hidden_matrices_only():
-    assert orthogonalized(kopt.Muon().routing(network().weights)) == HIDDEN
+def test_muon_takes_the_hidden_matrices_only(model):
+    optimizer, weights = bound(kopt.Muon(), model)
+    assert orthogonalized(optimizer.routing(weights)) == HIDDEN
 
 
-def test_muon_steps_as_its_routing_says():
-    weights, rng = network().weights, np.random.default_rng(0)
-    before, optimizer = [w.numpy() for w in weights], kopt.Muon(1, rms_rate=None, ns_steps=8)
+def test_muon_steps_as_its_routing_says(model):
+    optimizer, weights = bound(kopt.Muon(1, rms_rate=None, ns_steps=8), model)
+    before, rng = [w.numpy() for w in weights], np.random.default_rng(0)
     stepper(optimizer, weights, "eager")(
         [ops.convert_to_tensor(rng.normal(size=w.shape), "float32") for w in weights]
     )
@@ -57,8 +64,7 @@ def test_muon_steps_as_its_routing_says():
             np.testing.assert_allclose(np.abs(step), 1, atol=1e-3)
 
 
-def test_overridden_routing_survives_saving(tmp_path):
-    model = network()
+def test_overridden_routing_survives_saving(tmp_path, model):
     model.compile(kopt.Muon(exclude_layers=["attention"], include_layers=["head", "words"]), "mse")
     model.optimizer.build(model.weights)
     model.save(tmp_path / "model.keras")
@@ -70,13 +76,13 @@ def test_overridden_routing_survives_saving(tmp_path):
         "hidden/kernel": "muon 8x7",
         "head/kernel": "muon 7x3",
     }
-    with pytest.raises(ValueError, match="'decoder' matches no trainable variable"):
+    with pytest.raises(ValueError, match="'decoder' matches no variable"):
         kopt.Muon(exclude_layers=["decoder"]).build(model.weights)
 
 
 @pytest.mark.parametrize("kind", [kopt.SOAP, kopt.Shampoo])
-def test_rank_deficient_and_diverged_gradients_raise_nothing(kind):
-    weights, optimizer = network().weights, kind(precondition_frequency=2)
+def test_rank_deficient_and_diverged_gradients_raise_nothing(kind, model):
+    optimizer, weights = bound(kind(precondition_frequency=2), model)
     step = stepper(optimizer, weights, "eager")
     for value in (0, 1, 1, 1e-12, 1):
         step([ops.ones(w.shape) * value for w in weights])
@@ -86,9 +92,9 @@ def test_rank_deficient_and_diverged_gradients_raise_nothing(kind):
     assert all(np.isnan(w.numpy()).all() for w in weights)
 
 
-def test_soap_factors_follow_the_matrix_shapes():
-    optimizer = kopt.SOAP()
-    optimizer.build(network().weights)
+def test_soap_factors_follow_the_matrix_shapes(model):
+    optimizer, weights = bound(kopt.SOAP(), model)
+    optimizer.build(weights)
     shapes = {v.name: tuple(v.shape) for v in optimizer.variables}
     assert [shapes[f"conv_kernel_factor_{i}"] for i in (0, 1)] == [(18, 18), (8, 8)]
     assert [shapes[f"attention_query_kernel_factor_{i}"] for i in (0, 1)] == [(8, 8), (10, 10)]

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.catalogue import NAMES, make
 
-from kopt import selection
+from kopt.model import selection
 from kopt.testing.harness import op_by_op
 
 NAME = st.text("ab_.+(1", min_size=1, max_size=3)
@@ -20,14 +20,14 @@ PATHS = st.lists(st.lists(NAME, min_size=1, max_size=3).map("/".join), min_size=
 def test_each_variable_has_a_pattern_of_its_own_that_survives_json(paths, data):
     position = data.draw(st.integers(0, len(paths) - 1))
     pattern = json.loads(json.dumps(selection.pattern_for(position, paths)))
-    assert selection.matches(pattern, paths) == {position}
+    assert selection.matches(pattern, [[x] for x in paths]) == {position}
 
 
 @given(st.lists(NAME, min_size=1, max_size=6), st.data())
 def test_a_layers_name_selects_that_layer_and_none_whose_name_merely_contains_it(layers, data):
     chosen, paths = data.draw(st.sampled_from(layers)), [f"model/{x}/weight" for x in layers]
     expected = {i for i, layer in enumerate(layers) if layer == chosen}
-    assert selection.matches(re.escape(chosen), paths) == expected
+    assert selection.matches(re.escape(chosen), [[x] for x in paths]) == expected
 
 
 SHAPES = st.lists(

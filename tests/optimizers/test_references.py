@@ -1,10 +1,11 @@
-"""Every rule's trajectory against an independent reference."""
+"""Every rule's trajectory against its paper's equations, and against another implementation."""
 
 import keras
 import numpy as np
 import optax
 import pytest
-from support import numpy_rules, record, trajectories
+from support import numpy_modern, numpy_rules, record, trajectories
+from support.catalogue import NAMES
 from support.trajectories import SHAPES, assert_follows, follow_keras
 
 import kopt
@@ -84,6 +85,13 @@ NUMPY = {
 }
 
 
+def follow_paper(name, settings, shapes=SHAPES):
+    rate = getattr(kopt, name)(**settings).get_config()["learning_rate"]
+    rule = NUMPY.get(name) or getattr(numpy_modern, name.lower())
+    rest = {key: x for key, x in settings.items() if key != "learning_rate"}
+    return numpy_rules.follow(rule, rate, shapes, **rest)
+
+
 def label(value):
     return ",".join(value) or "default" if isinstance(value, dict) else None
 
@@ -113,7 +121,7 @@ def optax_muon(shapes, learning_rate=0.001, adam=None, **settings):
     return optax.partition({2: muon, 1: adam}, [len(shape) for shape in shapes])
 
 
-WIDE = ((7, 4), (3, 6), (5,))
+WIDE = record.WIDE
 MODERN = [
     ("Nadam", {}, optax.nadam(0.001)),
     ("Nadam", ADAM, optax.nadam(**OPTAX_ADAM)),
@@ -140,12 +148,6 @@ MODERN = [
     ("AdaBelief", ADAM, optax.adabelief(**OPTAX_ADAM, eps_root=1e-3)),
     ("Yogi", {}, optax.yogi(0.01)),
     ("Yogi", ADAM, optax.yogi(**OPTAX_ADAM)),
-    ("Adan", {}, optax.adan(0.001)),
-    (
-        "Adan",
-        ADAM | {"beta_3": 0.8, "weight_decay": 0.1},
-        optax.adan(**OPTAX_ADAM, b3=0.8, eps_root=1e-3, weight_decay=0.1),
-    ),
     ("Lion", {}, optax.lion(1e-4, weight_decay=0)),
     (
         "Lion",
@@ -208,13 +210,14 @@ MODERN = [
 
 
 @pytest.mark.parametrize(("name", "settings", "transform"), MODERN, ids=label)
-def test_modern_rules_follow_optax(name, settings, transform):
+def test_modern_rules_follow_numpy_and_optax(name, settings, transform):
     path = follow_keras(getattr(kopt, name)(**settings), shapes=WIDE)
+    assert_follows(path, follow_paper(name, settings, WIDE))
     assert_follows(path, follow_optax(transform, WIDE))
 
 
 @pytest.mark.parametrize("case", list(record.CASES))
-def test_rules_follow_recorded_pytorch_references(case):
+def test_rules_follow_numpy_and_recorded_references(case):
     name, settings, *_ = record.CASES[case]
     optimizer, recorded = getattr(kopt, name)(**settings), np.load(trajectories.RECORDED)
     if case == "prodigy":
@@ -223,11 +226,13 @@ def test_rules_follow_recorded_pytorch_references(case):
             return assert_follows(follow_keras(optimizer, dtype="float64"), recorded[case])
     path = follow_keras(optimizer, shapes=record.shapes_of(case))
     if name == "Muon":
-        # PyTorch orthogonalizes in bfloat16, and doesn't debias its look ahead.
+        # Both orthogonalize in bfloat16, and don't debias the look ahead.
         moved = np.linalg.norm(recorded[case][-1] - recorded[case][0])
         assert np.linalg.norm(path[-1] - recorded[case][-1]) < 0.03 * moved
         return
-    assert_follows(path, recorded[case])
+    assert_follows(path, recorded[case], 2e-5 if name == "Shampoo" else 1e-5)
+    if name not in ("Prodigy", "Lookahead"):
+        assert_follows(path, follow_paper(name, settings, record.shapes_of(case)), 2e-5)
     if optimizer.keeps_average:
         optimizer.finalize_variable_values(trained_by(optimizer))
         average = np.concatenate([np.ravel(v.numpy()) for v in trained_by(optimizer)])
@@ -271,10 +276,11 @@ FTRL = {
 
 
 @pytest.mark.parametrize("settings", [{}, FTRL], ids=label)
-def test_ftrl_follows_keras(settings):
+def test_ftrl_follows_numpy_and_keras(settings):
     path = follow_keras(kopt.Ftrl(**settings))
     expected = follow_keras(keras.optimizers.Ftrl(**settings))
     assert_follows(path, expected)
+    assert_follows(path, follow_paper("Ftrl", settings))
     assert np.array_equal(path == 0, expected == 0)
 
 
@@ -292,3 +298,19 @@ def test_cautious_steps_follow_the_paper(name, settings):
     expected = numpy_rules.follow(NUMPY[name], 0.02, shapes, cautious=True, **settings)
     path = follow_keras(getattr(kopt, name)(0.02, cautious=True, **settings), shapes=shapes)
     assert_follows(path, expected)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"d0": 1e-2}, ADAM | {"learning_rate": 1, "d0": 0.01, "d_coef": 0.5}], ids=label
+)
+def test_prodigy_follows_the_paper(settings):
+    # It measures how far the weights have moved, so it magnifies float32's rounding.
+    with float64_allowed():
+        path = follow_keras(kopt.Prodigy(**settings), dtype="float64", shapes=((6, 5),))
+    assert_follows(path, follow_paper("Prodigy", settings, ((6, 5),)), 1e-7)
+
+
+def test_every_algorithm_has_both_kinds_of_reference():
+    others = {case[0] for case in (*CLASSIC, *MODERN, *record.CASES.values())} | {"Ftrl"}
+    papers = {x for x in NAMES if x in NUMPY or hasattr(numpy_modern, x.lower())} | {"Lookahead"}
+    assert others == papers == set(NAMES)

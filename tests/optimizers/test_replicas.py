@@ -81,18 +81,32 @@ def mirrored():
     results["kopt wrapper"] = overflow(strategy, kopt.LossScaleOptimizer)
     with strategy.scope():
         network = harness.model(kopt.ScheduleFreeAdamW(), "mixed_float16", curvature=0)
-    network.optimizer.inner_optimizer.beta_1 = 0.5
-    found = harness.fit(network, callbacks=[kopt.AveragedWeights()])
+    network.optimizer.beta_1 = 0.5
+    found = harness.fit(
+        network,
+    )
     results["fit"] = harness.distance(
         found, harness.train(kopt.ScheduleFreeAdamW(beta_1=0.5), curvature=0)
     )
+    with strategy.scope():
+        parts = [keras.layers.Dense(2), keras.layers.BatchNormalization()]
+        network = keras.Sequential([keras.Input((harness.SIZE,)), *parts, keras.layers.Dense(1)])
+        network.compile(kopt.ScheduleFreeAdamW(kopt.schedules.Linear(0.1)), "mse")
+    harness.fit(network, batch_size=12, epochs=2)
+    hidden = parts[0](harness.EXAMPLES).numpy()
+    results["norm"] = float(np.abs(parts[1].moving_mean.numpy() - hidden.mean(0)).max())
+    with strategy.scope():
+        network.compile(kopt.Muon(), "mse")
+    harness.fit(network)
+    network.optimizer.reset()
+    results["muon"] = sum(x != "adamw" for x in network.optimizer.routing().values())
     return results
 
 
 def test_two_replicas_give_the_known_values():
     results = outcome(start("mirrored"))
     assert results.pop("accumulated") == pytest.approx([-0.2, -0.2])
-    assert results.pop("fit") < 1e-5
+    assert results.pop("fit") < 1e-5 and results.pop("norm") < 1e-5 and results.pop("muon") == 1
     clipped = {clip: [-1, -1] for clip in ("clipnorm", "clipvalue", "global_clipnorm")}
     assert results == clipped | {"keras wrapper": [0, 0, 8], "kopt wrapper": [0, 0, 4]}
 

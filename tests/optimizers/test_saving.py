@@ -40,16 +40,17 @@ def test_state_is_saved_by_name_whatever_its_layout(tmp_path):
         assert set(saved) == {
             "header",
             "calls",
+            "missed",
             "learning_rate",
             *(f"{i}.{x}" for i in range(6) for x in "mv"),
         }
         assert saved["3.m"].shape == (4,)
-        assert json.loads(saved["header"][()].tobytes())["format"] == 1
+        assert json.loads(saved["header"][()].tobytes())["format"] == 2
 
 
 def test_a_newer_format_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(kopt.saving, "FORMAT", 2)
+        patch.setattr(kopt.saving, "FORMAT", 3)
         trained(kopt.Adam()).save_weights(tmp_path / "a.weights.h5")
     with pytest.raises(ValueError, match="Upgrade kopt"):
         model(kopt.Adam()).load_weights(tmp_path / "a.weights.h5")
@@ -95,20 +96,23 @@ def test_narrow_models_resume_bit_for_bit(dtype, tmp_path):
     network, hooks = model(kopt.Adam(use_ema=True), dtype), [keras.callbacks.SwapEMAWeights()]
     fit(network, EXAMPLES / 4, callbacks=hooks, validation_data=(EXAMPLES, EXAMPLES[:, 0]))
     network.save(tmp_path / "a.keras")
-    keras.config.set_dtype_policy(dtype)
-    try:
-        assert_identical(keras.models.load_model(tmp_path / "a.keras"), network)
-    finally:
-        keras.config.set_dtype_policy("float32")
+    assert_identical(keras.models.load_model(tmp_path / "a.keras"), network)
 
 
-def test_state_is_found_where_keras_drops_the_loss_scaling(tmp_path):
-    network = trained(kopt.Adam(), dtype="mixed_float16")
-    network.save(tmp_path / "a.keras")
+def test_state_moves_between_models_with_and_without_loss_scaling(tmp_path):
+    scaled, plain = trained(kopt.Adam(), dtype="mixed_float16"), model(kopt.Adam())
+    scaled.optimizer.dynamic_scale.assign(64)
+    scaled.save_weights(tmp_path / "scaled.weights.h5")
     with pytest.warns(UserWarning, match="trained with loss scaling"):
-        loaded = keras.models.load_model(tmp_path / "a.keras")
-    network.optimizer = network.optimizer.inner_optimizer
-    assert_identical(loaded, network)
+        plain.load_weights(tmp_path / "scaled.weights.h5")
+    plain.save_weights(tmp_path / "plain.weights.h5")
+    for name, scale in (("plain", 2**15), ("scaled", 64)):
+        network = model(kopt.Adam(), "mixed_float16")
+        network.load_weights(tmp_path / f"{name}.weights.h5")
+        network.optimizer.build(network.weights)
+        assert network.optimizer.dynamic_scale.numpy() == scale
+        pairs = (x.optimizer.inner_optimizer.variables for x in (network, scaled))
+        assert all(np.array_equal(a.numpy(), b.numpy()) for a, b in zip(*pairs, strict=True))
 
 
 @tensorflow_only

@@ -2,8 +2,10 @@
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 from keras import callbacks, layers, ops
+from support.catalogue import BACKEND
 
 import kopt
 from kopt.testing.harness import (
@@ -41,29 +43,25 @@ def test_training_and_averaged_weights_have_their_known_values():
 
 
 def test_a_later_fit_carries_on_from_the_average():
-    # Without curvature, it can't matter that the first gradient is taken at the average.
-    network = model(kopt.ScheduleFreeAdamW(), curvature=0)
+    network = model(kopt.ScheduleFreeAdamW())
     fit(network, EXAMPLES[:12])
-    assert_same(
-        "two fits", fit(network, EXAMPLES[12:]), train(kopt.ScheduleFreeAdamW(), curvature=0)
-    )
+    assert_same("two fits", fit(network, EXAMPLES[12:]), train(kopt.ScheduleFreeAdamW()))
 
 
-def test_the_callback_shows_the_average_to_all_others_and_leaves_training_alone(tmp_path):
+def test_fit_shows_the_average_to_all_others_and_leaves_training_alone(tmp_path):
     network, path, seen = model(kopt.ScheduleFreeSGD(0.5)), tmp_path / "best.keras", []
     hooks = [
         callbacks.ModelCheckpoint(path),
         callbacks.LambdaCallback(on_test_begin=lambda _: seen.append(values(network.weights))),
-        kopt.AveragedWeights(),
     ]
     fit(network, epochs=2, callbacks=hooks, validation_data=(EXAMPLES, EXAMPLES[:, 0]))
     epochs = [train(kopt.ScheduleFreeSGD(0.5), steps=[*range(12)] * n) for n in (1, 2, 3)]
     assert_same("validation", seen[0], epochs[0])
     loaded = keras.models.load_model(path)
     assert_same("the checkpoint", values(loaded.weights), epochs[1])
-    resumed = fit(loaded, callbacks=[kopt.AveragedWeights()])
+    resumed = fit(loaded)
     assert distance(resumed, epochs[2]) < 1e-5
-    assert_same("resumed", resumed, fit(network, callbacks=[kopt.AveragedWeights()]), exactly=True)
+    assert_same("resumed", resumed, fit(network), exactly=True)
 
 
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
@@ -75,23 +73,82 @@ def test_a_variable_that_rests_after_a_fit_keeps_its_average():
     assert_same("resting", values(weights), {"bias_1": averaged["bias_1"]}, exactly=True)
 
 
-def test_batch_normalization_is_measured_at_the_averaged_weights():
-    keras.utils.set_random_seed(0)
-    x = np.random.default_rng(0).normal(1, 2, (128, 3)).astype("float32")
-    network = keras.Sequential(
-        [
-            keras.Input((3,)),
-            layers.Dense(4),
-            layers.BatchNormalization(),
-            layers.Dropout(0.1),
-            layers.Dense(1),
-        ]
+def test_a_checkpoint_in_mid_epoch_has_the_average_too(tmp_path):
+    network, path = model(kopt.ScheduleFreeSGD(0.5)), str(tmp_path / "{batch}.weights.h5")
+    end = fit(
+        network, callbacks=[callbacks.ModelCheckpoint(path, save_weights_only=True, save_freq=5)]
     )
+    assert_same("the end", end, train(kopt.ScheduleFreeSGD(0.5)))
+    network.load_weights(path.format(batch=10))
+    assert_same("saved", values(network.weights), train(kopt.ScheduleFreeSGD(0.5), steps=range(10)))
+
+
+X = np.random.default_rng(0).normal(1, 2, (128, 3)).astype("float32")
+
+
+def normalized(norm=layers.BatchNormalization):
+    keras.utils.set_random_seed(0)
+    parts = [layers.Dense(4), norm(), layers.Dropout(0.1), layers.Dense(1)]
+    network = keras.Sequential([keras.Input((3,)), *parts])
     network.compile(kopt.ScheduleFreeAdamW(0.1), "mse")
-    network.fit(x, x[:, :1], epochs=2, verbose=0, callbacks=[kopt.AveragedWeights(x)])
-    hidden, norm = ops.convert_to_numpy(network.layers[0](x)), network.layers[1]
+    return network
+
+
+class Batches(keras.utils.PyDataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, i):
+        return X[i::4], X[i::4, :1]
+
+
+def endless():
+    while True:
+        yield X, X[:, :1]
+
+
+FEEDS = {
+    "arrays": lambda: {"x": X, "y": X[:, :1]},
+    "frame": lambda: {"x": pd.DataFrame(X.astype("float64")), "y": X[:, :1], "batch_size": 64},
+    "split": lambda: {"x": np.vstack([X, X + 9]), "y": np.ones(256), "validation_split": 0.5},
+    "dataset": lambda: {"x": Batches()},
+    "generator": lambda: {"x": endless(), "steps_per_epoch": 4, "shuffle": False},
+    "own": lambda: {"x": X + 1, "y": X[:, :1], "callbacks": [kopt.AveragedWeights(X)]},
+}
+
+
+@pytest.mark.filterwarnings("error:Batch normalization")
+@pytest.mark.parametrize("feed", FEEDS)
+def test_batch_normalization_is_measured_at_the_averaged_weights(feed):
+    network = normalized()
+    network.fit(epochs=2, verbose=0, **FEEDS[feed]())
+    hidden, norm = ops.convert_to_numpy(network.layers[0](X)), network.layers[1]
     np.testing.assert_allclose(norm.moving_mean.numpy(), hidden.mean(0), atol=1e-4)
     np.testing.assert_allclose(norm.moving_variance.numpy(), hidden.var(0), rtol=0.15)
     assert norm.momentum == 0.99
-    with pytest.warns(UserWarning, match="batch normalization"):
-        network.fit(x, x[:, :1], verbose=0, callbacks=[kopt.AveragedWeights()])
+
+
+def test_early_stopping_restores_the_model_that_was_validated():
+    network, validation = normalized(), (X[:50], -X[:50, :1])
+    stop = callbacks.EarlyStopping(patience=1, restore_best_weights=True)
+    history = network.fit(
+        X, X[:, :1], epochs=9, verbose=0, validation_data=validation, callbacks=[stop]
+    )
+    assert stop.best_epoch < len(history.epoch) - 1
+    assert network.evaluate(*validation, verbose=0) == pytest.approx(
+        min(history.history["val_loss"])
+    )
+    hidden = ops.convert_to_numpy(network.layers[0](X))
+    np.testing.assert_allclose(network.layers[1].moving_mean.numpy(), hidden.mean(0), atol=1e-4)
+
+
+@pytest.mark.skipif(BACKEND != "torch", reason="PyTorch's modules")
+def test_so_is_pytorchs_batch_normalization():
+    import torch
+
+    module = torch.nn.BatchNorm1d(4)
+    network = normalized(lambda: layers.TorchModuleWrapper(module, output_shape=(None, 4)))
+    network.fit(X, X[:, :1], epochs=2, verbose=0)
+    hidden = ops.convert_to_numpy(network.layers[0](X))
+    np.testing.assert_allclose(module.running_mean, hidden.mean(0), atol=1e-4)
+    assert module.momentum == 0.1

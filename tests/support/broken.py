@@ -144,3 +144,50 @@ class AveragesReplicasAgain(kopt.SGD):
         elif backend.name == "torch" and native().distributed.is_initialized():
             replicas = native().distributed.get_world_size()
         super().apply([g / replicas for g in grads], trainable_variables)
+
+
+class CountsForAllVariables(kopt.Optimizer):
+    def init_shared(self, h):
+        return zeros(h.t, "count")
+
+    def measure(self, g, w, state, h):
+        return State()
+
+    def share(self, totals, h):
+        return State(count=h.shared.count + 1)
+
+    def rule(self, g, w, state, h):
+        return h.learning_rate * g / h.shared.count, state
+
+
+class ResetsOnlyItsCount(kopt.Momentum):
+    def reset(self):
+        self.iterations.assign(0)
+
+
+class KeepsASettingAsState(kopt.SGD):
+    applies_weight_decay = True
+
+    def init(self, w, h):
+        return State(decay=h.weight_decay * 1)
+
+    def rule(self, g, w, state, h):
+        return h.learning_rate * (g + state.decay * w), state
+
+
+class CubesItsGradient(kopt.SGD):
+    def rule(self, g, w, state, h):
+        return h.learning_rate * kopt.rules.ratio(g * g * g, g * g), state
+
+
+class NeverStartsAnew(kopt.SGD):
+    def _fit_schedule(self, batches_done, batches):
+        super()._fit_schedule(int(call_counter(self).numpy()), batches)
+
+
+class LeavesStateBehind(kopt.Momentum):
+    def build(self, variables):
+        if not self.built:
+            super().build(variables)
+            with backend.eagerly():
+                self.add_variable((), name="embeddings_spare")

@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from kopt.backend.keras_internals import all_layers, call_counter
 from kopt.callbacks import refresh_batch_norm
-from kopt.loss_scale import LossScaleOptimizer
 from kopt.optimizer import Optimizer
+from kopt.wrappers import LossScaleOptimizer
 
 from ...contenders import schedules
 from ...contenders.contender import Contender
@@ -71,6 +71,11 @@ class CompiledTraining:
         has_peak = isinstance(self.hyperparameters["learning_rate"], float)
         self._sets_rate = has_peak and not own_schedule
         self.optimizer = LossScaleOptimizer(self.inner, **scaling) if scaling else self.inner
+        if isinstance(self.inner, Optimizer):
+            self.inner.bind(model)
+            # The epoch runs as long as its schedule, and XLA couldn't take a step that watches it.
+            self.inner._is_in_fit = True
+            self.inner._fit_schedule(0, contender.epochs * contender.batches)
         self.optimizer.build(model.trainable_variables)
         self._probe = model.optimizer = probes.ProbedOptimizer(self.optimizer, contender.batches)
 

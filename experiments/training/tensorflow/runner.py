@@ -66,6 +66,8 @@ class TensorFlowRunner:
 
     def describe_update(self, optimizer: Any) -> str | None:
         variables = self._model.trainable_variables
+        if hasattr(optimizer, "bind"):
+            optimizer.bind(self._model)
         optimizer.build(variables)
         update = tf.function(lambda grads: optimizer.apply(grads, variables), autograph=False)
         traced = update.get_concrete_function([tf.TensorSpec(v.shape, v.dtype) for v in variables])

@@ -1,0 +1,45 @@
+"""What state of format 1 was trained with. It holds no roles, which then came from names."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from . import selection
+from .selection import Pattern
+
+Described = Sequence[tuple[str, Sequence[int]]]
+
+
+def resolved(variables: Described, patterns: Mapping[str, Sequence[Pattern]]) -> dict[str, Any]:
+    """As `Binding.export` gives it, from each variable's path and shape."""
+    names = [[path] for path, _ in variables]
+    selected = {}
+    for argument, given in patterns.items():
+        found = [selection.matches(pattern, names) for pattern in given]
+        # Otherwise the patterns are for another model than the one that was saved.
+        if all(found):
+            selected[argument] = [list(given), sorted(set().union(*found))]
+    return {"roles": _roles(variables), "selected": selected}
+
+
+def _roles(variables: Described) -> list[list[Any]]:
+    parts = [(*path.rpartition("/")[::2], tuple(shape)) for path, shape in variables]
+    biases = {layer: shape for layer, name, shape in parts if name == "bias"}
+    kernels = [i for i, (layer, name, _) in enumerate(parts) if layer and name.endswith("kernel")]
+    roles: list[list[Any]] = []
+    for position, (layer, name, shape) in enumerate(parts):
+        bias, output_axes = biases.get(layer, ()), 1
+        if layer.rpartition("/")[2] in ("query", "key", "value") and len(shape) == 3:
+            output_axes = 2
+        elif 1 < len(bias) < len(shape) and shape[-len(bias) :] == bias:
+            output_axes = len(bias)
+        is_last = [position] == kernels[-1:]
+        kind = "embedding" if "embedding" in name else "hidden"
+        if is_last and name != "recurrent_kernel" and not layer.endswith("attention_output"):
+            kind = "output"
+        if re.search("bias|gamma|beta|alpha|scale", name) or math.prod(shape) < 2:
+            roles.append(["other", []])
+        else:
+            roles.append([kind, list(range(len(shape) - output_axes))])
+    return roles

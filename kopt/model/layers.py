@@ -1,0 +1,79 @@
+"""What a model's layers say about their variables."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import keras
+from keras import layers
+
+from ..backend import Variable, backend
+from ..backend.keras_internals import identity, own_variables, sublayers
+from .roles import OTHER, Role, all_but_last, by_convention, long_axes
+
+_TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
+_DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
+_OUTPUTS_LAST = (
+    *(layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D),
+    *(layers.SeparableConv1D, layers.SeparableConv2D),
+    *(layers.SimpleRNNCell, layers.GRUCell, layers.LSTMCell),
+)
+
+
+@dataclass
+class Member:
+    """A variable of a model, frozen or not.
+
+    Attributes:
+        names: Its way through the nested layers, such as `model/backbone/dense/kernel`. A shared
+            layer's variable has several.
+    """
+
+    variable: Variable
+    names: list[str]
+    role: Role
+
+
+def members(model: keras.Layer) -> dict[int, Member]:
+    """By each variable's `identity`."""
+    found: dict[int, Member] = {}
+    for name, variable, role in _walk(model, model.name):
+        role = role if len(long_axes(variable)) > 1 else OTHER
+        found.setdefault(identity(variable), Member(variable, [], role)).names.append(name)
+    return found
+
+
+def _walk(layer: keras.Layer, path: str) -> Iterator[tuple[str, Variable, Role]]:
+    # Inner layers first: they know most about a variable that an outer one refers to.
+    for inner in sublayers(layer):
+        yield from _walk(inner, f"{path}/{inner.name}")
+    native = backend.native_weights(layer)
+    for variable in own_variables(layer):
+        if identity(variable) in native:
+            name, kind, axes = native[identity(variable)]
+            role = Role(None, axes, is_kernel=True) if kind == "kernel" else Role(kind, axes)
+            yield f"{path}/{name}", variable, role
+        elif (axes := _input_axes(layer, variable)) is not None:
+            yield f"{path}/{variable.name}", variable, Role(None, axes, is_kernel=True)
+        else:
+            yield f"{path}/{variable.name}", variable, by_convention(variable)
+
+
+def _input_axes(layer: keras.Layer, variable: Variable) -> tuple[int, ...] | None:
+    """For the kernel of one of Keras's layers."""
+    if "kernel" not in variable.name:
+        return None
+    if variable.name == "lora_kernel_b":
+        return (0,)
+    if isinstance(layer, layers.EinsumDense):
+        operands, _, result = layer.equation.replace(" ", "").partition("->")
+        letters = operands.split(",")[1]
+        return tuple(axis for axis, letter in enumerate(letters) if letter not in result)
+    window = tuple(range(len(variable.shape) - 2))
+    if isinstance(layer, _TRANSPOSED):
+        return (*window, len(variable.shape) - 1)
+    if isinstance(layer, _DEPTHWISE) or variable.name == "depthwise_kernel":
+        # Each output channel sums over the window of one input channel.
+        return window
+    if isinstance(layer, _OUTPUTS_LAST) or type(layer).__name__ == "ConvLSTMCell":
+        return all_but_last(variable)
+    return None

@@ -1,0 +1,65 @@
+"""Finding the variables that a user names."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from ..backend import Variable
+
+Pattern = str | int
+Names = Sequence[Sequence[str]]
+"""For each variable its path, and then any other names that it has in its model."""
+
+
+def path_of(variable: Variable) -> str:
+    """`head/kernel` for a Keras variable; a plain `tf.Variable` only has a name."""
+    return getattr(variable, "path", None) or variable.name.removesuffix(":0")
+
+
+def matches(pattern: Pattern, names: Names) -> set[int]:
+    """The positions of the variables that one pattern selects.
+
+    As in Keras, a pattern is searched for in each variable's own name. It also selects the layers
+    and models that it names in full, so "head" takes that layer and leaves "multi_head_attention".
+    Only if neither finds anything is it searched for anywhere in the path. An integer is a
+    position.
+    """
+    if isinstance(pattern, int):
+        return {pattern} & set(range(len(names)))
+    regex = re.compile(pattern)
+
+    def is_named(path: str) -> bool:
+        parts = path.split("/")
+        runs = ("/".join(parts[i:j]) for j in range(len(parts) + 1) for i in range(j))
+        return bool(regex.search(parts[-1])) or any(map(regex.fullmatch, runs))
+
+    named = {i for i, paths in enumerate(names) if any(map(is_named, paths))}
+    return named or {i for i, paths in enumerate(names) if regex.search(paths[0])}
+
+
+def select(
+    argument: str, patterns: Iterable[Pattern], names: Names, is_whole_model: bool
+) -> set[int]:
+    selected: set[int] = set()
+    for pattern in patterns:
+        if not (found := matches(pattern, names)):
+            shown = [paths[-1] for paths in names[:20]] + (["..."] if len(names) > 20 else [])
+            hint = (
+                ""
+                if is_whole_model
+                else " To name nested models and frozen layers, first call `optimizer.bind(model)`."
+            )
+            raise ValueError(
+                f"`{argument}`: {pattern!r} matches no variable of {', '.join(shown)}.{hint}"
+            )
+        selected |= found
+    return selected
+
+
+def pattern_for_path(path: str) -> str:
+    return f"^{re.escape(path)}$"
+
+
+def pattern_for(position: int, paths: Sequence[str]) -> Pattern:
+    """A pattern that selects one variable alone, and can be saved."""
+    pattern = pattern_for_path(paths[position])
+    return pattern if matches(pattern, [[path] for path in paths]) == {position} else position

@@ -1,0 +1,141 @@
+"""Keras's optimizers that hold others, with what an inner optimizer can't mend."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from .backend import Tensor, Variable, backend
+from .backend import keras_internals as internals
+from .optimizer import Optimizer
+
+
+def inner_optimizer(optimizer: Any) -> Any:
+    """The optimizer that does the updating, whether or not a loss-scaling wrapper holds it."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def within(optimizer: Any, variables: Sequence[Variable] = ()) -> list[Optimizer]:
+    """The kopt optimizers that this is or holds, or will hold for these variables."""
+    found = [inner_optimizer(optimizer)]
+    if isinstance(found[0], keras.optimizers.MultiOptimizer):
+        found = [*found[0].optimizers, *map(internals.optimizer_map(found[0]), variables)]
+    return [x for x in dict.fromkeys(found) if isinstance(x, Optimizer)]
+
+
+def optimizers_of(model: keras.Model) -> list[Optimizer]:
+    """Those in any of its attributes, since a model such as a GAN has several."""
+    held = [x for x in vars(model).values() if isinstance(x, keras.optimizers.Optimizer)]
+    is_routed = any(hasattr(inner_optimizer(x), "optimizers") for x in held)
+    variables = model.trainable_variables if is_routed else ()
+    return list(dict.fromkeys(y for x in held for y in within(x, variables)))
+
+
+class _Wrapper(keras.optimizers.Optimizer):
+    """It saves only its own variables. Keras's also saves the inner ones by position, and then
+    loads nothing where they are laid out otherwise, as on another backend."""
+
+    def bind(self, model: keras.Model) -> None:
+        """Tell the inner optimizers which `model` their variables belong to."""
+        for optimizer in within(self):
+            optimizer.bind(model)
+
+    def reset(self) -> None:
+        """Forget all state and the step count, as if new."""
+        internals.call_counter(self).assign(0)
+        for optimizer in within(self):
+            optimizer.reset()
+
+    def save_own_variables(self, store: Any) -> None:
+        for position, variable in enumerate(internals.tracked_variables(self)):
+            store[str(position)] = variable.numpy()
+
+    def load_own_variables(self, store: Any) -> None:
+        for position, variable in enumerate(internals.tracked_variables(self)):
+            if str(position) in store.keys() and store[str(position)].shape == ():  # noqa: SIM118
+                variable.assign(store[str(position)])
+
+
+@keras.saving.register_keras_serializable("kopt")
+class LossScaleOptimizer(_Wrapper, keras.optimizers.LossScaleOptimizer):
+    """Dynamic loss scaling. Under `mixed_float16`, `compile` gives it to a kopt optimizer.
+
+    Unlike Keras's wrapper, it lowers the scale on all replicas if any has an overflow, and the
+    inner optimizer's hyperparameters can be read and set through the wrapper.
+
+    Args:
+        inner_optimizer: The optimizer that does the updating.
+        *args: As for Keras's wrapper: `initial_scale`, the first factor on the loss, and
+            `dynamic_growth_steps`, the steps without an overflow after which it doubles.
+        **kwargs: The same by name, and `name`.
+    """
+
+    def __init__(self, inner_optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(inner_optimizer, *args, **kwargs)
+        self._show_inner_settings()
+
+    def _show_inner_settings(self) -> None:
+        # Keras's constructor leaves `weight_decay` and the like here, which would hide them.
+        for name in self._inner_fields() - {"use_ema", "gradient_accumulation_steps"}:
+            self.__dict__.pop(name, None)
+
+    def build(self, var_list: Sequence[Variable]) -> None:
+        if not self.built:
+            with backend.eagerly():
+                super().build(var_list)
+                _Wrapper.load_own_variables(self, self.__dict__.pop("_loaded", {}))
+
+    def reset(self) -> None:
+        """Forget the loss scale, all state and the step count, as if new."""
+        super().reset()
+        self.__dict__.pop("_loaded", None)
+        if self.built:
+            self.step_counter.assign(0)
+            self.dynamic_scale.assign(self.initial_scale)
+
+    def load_own_variables(self, store: Any) -> None:
+        own = {key: np.array(store[key]) for key in "0123" if key in store.keys()}  # noqa: SIM118
+        if internals.store_within_wrapper(store) is None and set(store.keys()) != set("0123"):
+            # It was saved without loss scaling.
+            self.inner_optimizer.load_own_variables(store)
+        elif self.built:
+            super().load_own_variables(own)
+        else:
+            self.__dict__["_loaded"] = own
+
+    def check_finite(self, grads: Sequence[Tensor]) -> Tensor:
+        overflows = 1 - ops.cast(backend.all_finite(grads), "float32")
+        return ops.equal(backend.sum_over_replicas(overflows), 0)
+
+    def _inner_fields(self) -> set[str]:
+        settings = getattr(vars(self).get("inner_optimizer"), "_settings", None)
+        return set(settings.fields if settings else ())
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._inner_fields():
+            raise AttributeError(f"{type(self).__name__} has no attribute `{name}`.")
+        return getattr(self.inner_optimizer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._inner_fields():
+            setattr(self.inner_optimizer, name, value)
+        else:
+            super().__setattr__(name, value)
+
+
+@keras.saving.register_keras_serializable("kopt")
+class MultiOptimizer(_Wrapper, keras.optimizers.MultiOptimizer):
+    """Keras's, for one that holds kopt optimizers."""
+
+
+def take_over(optimizer: Any) -> bool:
+    """Make Keras's wrappers kopt's, in place, since the user may hold them. True if it is one."""
+    inner = inner_optimizer(optimizer)
+    if type(inner) is keras.optimizers.MultiOptimizer:
+        inner.__class__ = MultiOptimizer
+    if type(optimizer) is keras.optimizers.LossScaleOptimizer:
+        optimizer.__class__ = LossScaleOptimizer
+        optimizer._show_inner_settings()
+    return isinstance(optimizer, _Wrapper)
