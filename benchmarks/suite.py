@@ -1,10 +1,12 @@
 """The results table for the built-in problems, and MNIST-1D's published accuracies.
 
-python benchmarks/suite.py results --data-dir DIR     in a folder for its MLflow store
+python benchmarks/suite.py run [PROBLEM]... --data-dir DIR     in a folder for its MLflow store
+python benchmarks/suite.py table                               in the same folder
 python benchmarks/suite.py mnist1d
 """
 
 import argparse
+import functools
 import math
 from pathlib import Path
 
@@ -13,10 +15,12 @@ from kopt.experiments.cli import quiet
 quiet.configure()
 
 import numpy as np  # noqa: E402
-from kopt.experiments import Problem, compare, problems  # noqa: E402
+from kopt.experiments import Comparison, Problem, compare, problems  # noqa: E402
 from kopt.experiments.contenders.contender import line_up  # noqa: E402
 from kopt.experiments.problems.builtin import mnist1d  # noqa: E402
 from kopt.experiments.records import Trial  # noqa: E402
+from kopt.experiments.storage import archive  # noqa: E402
+from kopt.experiments.storage.client import Client  # noqa: E402
 from kopt.experiments.training.trainer import Trainer  # noqa: E402
 
 OPTIMIZERS = ["momentum", "adam", "muon", "soap", "shampoo", "schedulefreeadamw", "prodigy"]
@@ -30,28 +34,33 @@ def print_table(header: list[str], rows: list[list[str]]) -> None:
     print(flush=True)
 
 
-def results(data_dir: Path | None) -> None:
-    losses, times = [], []
-    for name in problems.BUILT_IN:
+def run(names: list[str], data_dir: Path | None) -> None:
+    for name in names or problems.BUILT_IN:
         is_large = name.startswith("fashion")
         problem = problems.load(name, data_dir if is_large else None)
-        found = compare(problem, OPTIMIZERS, trials=8, seeds=3, epochs=1 if is_large else None)
-        standings = {x.entry.name: x for x in found.standings}
-        styles = {
-            "best": "**{:.3g}**",
-            "tied": "{:.3g}",
-            "worse": "{:.3g} ✗",
-            "diverged": "diverged",
-        }
+        compare(problem, OPTIMIZERS, trials=8, budget="4m", epochs=1 if is_large else None)
+
+
+def table() -> None:
+    store, losses, times = Client(), [], []
+    styles = {"best": "**{:.3g}**", "tied": "{:.3g} =", "undecided": "{:.3g}", "worse": "{:.3g} ✗"}
+    for experiment, study in archive.latest(store, problems.BUILT_IN):
+        curves = functools.partial(archive.with_curves, store)
+        found = Comparison(study, archive.runs_of(store, experiment, study), None, curves)
+        standings, top = {x.entry.name: x for x in found.standings}, found.rows[0]
         cells = [
-            styles[standings[x].verdict].format(standings[x].mean("val_loss")) for x in OPTIMIZERS
+            styles.get(standings[x].verdict, "diverged").format(standings[x].mean("val_loss"))
+            for x in OPTIMIZERS
         ]
-        score = found.rows[0].get("test_accuracy")
-        losses.append([name, *cells, f"{score:.1%}" if score else ""])
+        replicates = f"{top['replicates']}{'' if study.finished else ', cut'}"
+        score = top.get("test_accuracy", math.nan)
+        losses.append(
+            [study.problem, *cells, replicates, "" if math.isnan(score) else f"{score:.1%}"]
+        )
         target = standings["adam"].curves("val_loss").mean(0)[-1]
         seconds = [standings[x].cost_to(target, "train_seconds") for x in ["adam", *TIMED]]
-        times.append([name, *("never" if math.isnan(x) else f"{x:.2g}" for x in seconds)])
-    print_table(["problem", *OPTIMIZERS, "best's test accuracy"], losses)
+        times.append([study.problem, *("never" if math.isnan(x) else f"{x:.2g}" for x in seconds)])
+    print_table(["problem", *OPTIMIZERS, "best's replicates", "best's test accuracy"], losses)
     print_table(["seconds to tuned Adam's final loss", "adam", *TIMED], times)
 
 
@@ -68,7 +77,7 @@ def published_accuracy(kind: str, seeds: int = 5) -> list[float]:
     return [100 * run.summary["test_accuracy"] for run in runs]
 
 
-def reproduce(_: Path | None) -> None:
+def reproduce() -> None:
     rows = []
     for kind, published in PUBLISHED.items():
         found = published_accuracy(kind)
@@ -80,7 +89,11 @@ def reproduce(_: Path | None) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["results", "mnist1d"])
+    parser.add_argument("what", choices=["run", "table", "mnist1d"])
+    parser.add_argument("problems", nargs="*")
     parser.add_argument("--data-dir", type=Path)
     arguments = parser.parse_args()
-    {"results": results, "mnist1d": reproduce}[arguments.what](arguments.data_dir)
+    if arguments.what == "run":
+        run(arguments.problems, arguments.data_dir)
+    else:
+        {"table": table, "mnist1d": reproduce}[arguments.what]()

@@ -26,7 +26,7 @@ from keras import layers  # noqa: E402
 from kopt.experiments import Problem, TrackingCallback, problems  # noqa: E402
 from kopt.experiments.contenders.contender import line_up  # noqa: E402
 from kopt.experiments.problems import models as built_in  # noqa: E402
-from kopt.experiments.protocol.tuning import TUNING_SEED  # noqa: E402
+from kopt.experiments.protocol.racing import SCREENING_SEED  # noqa: E402
 from kopt.experiments.records import Entry, Run, Study, Trial  # noqa: E402
 from kopt.experiments.storage.client import Client  # noqa: E402
 from kopt.experiments.storage.runs import MlflowStorage  # noqa: E402
@@ -67,7 +67,7 @@ def one_more_trial(problem: Problem) -> Callable[[], object]:
     storage = MlflowStorage(store, store.experiment("benchmark"), study, "")
 
     def run() -> None:
-        trial = Trial("tune", TUNING_SEED, {"learning_rate": 1e-3 + 1e-6 * next(numbers)})
+        trial = Trial("tune", SCREENING_SEED, {"learning_rate": 1e-3 + 1e-6 * next(numbers)})
         result = trainer.run(contender, trial)
         assert not result.error and not result.diverged
         storage.add(Run("", entry, trial, result, contender.code(trial.tuned)))

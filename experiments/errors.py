@@ -11,6 +11,10 @@ class KoptError(ValueError):
     """Its message names the cause, so the command shows it without a traceback."""
 
 
+class OutOfTimeError(Exception):
+    """The study's budget ended before this trial did."""
+
+
 def unknown(what: str, name: str, choices: Iterable[str]) -> KoptError:
     by_lower_case = {choice.lower(): choice for choice in choices}
     if near := difflib.get_close_matches(name.lower(), by_lower_case):

@@ -8,8 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Phase = Literal["tune", "final", "default"]
+Phase = Literal["tune", "final", "default", "race"]
 Range = tuple[float, float]
+RATE = "learning_rate"
+FORMAT = 2
+"""That of runs in the store."""
 
 
 def metric_name(name: str) -> str:
@@ -28,7 +31,10 @@ def digest(*parts: Any) -> str:
 
 @dataclass(frozen=True)
 class Trial:
-    """One training run of a contender. `tuned` has the hyperparameters that tuning chose."""
+    """One training run of a contender. `tuned` has the hyperparameters that tuning chose.
+
+    The seed decides the first weights, the batches' order and, where kopt makes it, the split.
+    """
 
     phase: Phase
     seed: int
@@ -36,7 +42,7 @@ class Trial:
 
     @property
     def sees_test(self) -> bool:
-        return self.phase == "final"
+        return self.phase in ("race", "final")
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,19 @@ class Result:
 
 
 @dataclass(frozen=True)
+class Objective:
+    """What decides tuning and ranking: a metric on the validation rows, at the last epoch."""
+
+    metric: str = "loss"
+    maximize: bool = False
+
+    def cost(self, result: Result) -> float:
+        """Lower is better. A run that has no finite value costs infinitely much."""
+        value = math.nan if result.error else result.last(f"val_{self.metric}")
+        return (-value if self.maximize else value) if math.isfinite(value) else math.inf
+
+
+@dataclass(frozen=True)
 class Entry:
     """A contender as the store knows it. `key` covers its code and its settings."""
 
@@ -92,17 +111,35 @@ class Run:
 
 @dataclass(frozen=True)
 class Study:
-    """One comparison. `key` covers all but its contenders and seeds, which can be added to."""
+    """One comparison. `key` covers all but its contenders, seeds and objective, which share runs.
+
+    Attributes:
+        seeds: The replicates for every contender, or None for as many as each needs.
+        metric: The one that is shown beside the loss.
+        ranks_by: The metric that decides.
+        current: The name of the contender that the user's model was compiled with.
+    """
 
     key: str
     problem: str
     epochs: int
     trials: int
-    seeds: int
+    seeds: int | None
     contenders: list[str]
     metric: str | None
     description: str
+    ranks_by: str = "loss"
+    maximize: bool = False
+    fresh_splits: bool = False
+    current: str | None = None
+    finished: bool = True
+    format: int = FORMAT
+
+    @property
+    def objective(self) -> Objective:
+        return Objective(self.ranks_by, self.maximize)
 
     @property
     def comparison(self) -> str:
-        return digest(self.key, self.seeds, self.contenders)
+        objective = [self.ranks_by, self.maximize] if self.format > 1 else []
+        return digest(self.key, self.seeds, self.contenders, *objective)

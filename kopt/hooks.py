@@ -8,6 +8,7 @@ import copy
 import functools
 import inspect
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,12 @@ from .callbacks import AveragedWeights
 from .optimizer import Optimizer
 
 Method = Callable[..., Any]
+_on_the_default: "weakref.WeakValueDictionary[int, keras.Model]" = weakref.WeakValueDictionary()
+
+
+def chosen_optimizer(model: keras.Model) -> Any:
+    """None if `compile` was given none, and fell back on Keras's default."""
+    return None if id(model) in _on_the_default else model.optimizer
 
 
 class _RateKeeper(keras.callbacks.Callback):
@@ -85,6 +92,9 @@ def _wrap_compile(original: Method) -> Method:
     @functools.wraps(original)
     def compile(model: keras.Model, *args: Any, **kwargs: Any) -> Any:
         result = original(model, *args, **kwargs)
+        _on_the_default.pop(id(model), None)
+        if not args and "optimizer" not in kwargs:
+            _on_the_default[id(model)] = model
         is_kopts = _bind(model) and wrappers.within(model.optimizer, model.trainable_variables)
         if is_kopts and wrappers.take_over(model.optimizer):
             # Keras would save the optimizer without the wrapper that `compile` gave it.

@@ -1,6 +1,5 @@
 """What a rule is, and what it is written with: state, hyperparameters and a little algebra."""
 
-import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -134,16 +133,20 @@ def adam_direction(
     return over_root(debias(m, beta_1, h.t), debias(v, beta_2, h.t), h.epsilon, in_root)
 
 
-def norm(x: Tensor, axes: tuple[int, ...] | None = None) -> Tensor:
-    """√Σ x², also where x² would overflow or vanish. Summed `axes` are kept, with length 1."""
-    keepdims = axes is not None
-    largest = ops.max(ops.abs(x), axes, keepdims, initial=1e-30)
-    return largest * ops.sqrt(ops.sum(ops.square(x / largest), axes, keepdims))
+def norm(x: Tensor) -> Tensor:
+    """√Σ x²."""
+    return ops.sqrt(ops.sum(x * x))
+
+
+def wide_norm(x: Tensor) -> Tensor:
+    """√Σ x², also where x² would overflow or vanish. It takes a second pass over x."""
+    largest = ops.max(ops.abs(x), initial=1e-30)
+    return largest * norm(x / largest)
 
 
 def rms(x: Tensor) -> Tensor:
     """√mean(x²)."""
-    return norm(x) / math.sqrt(math.prod(x.shape))
+    return ops.sqrt(ops.mean(x * x))
 
 
 def zeros(w: Tensor, *names: str) -> State:

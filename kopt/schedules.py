@@ -10,7 +10,7 @@ from . import docstrings
 from .backend import Tensor
 from .settings import FRACTION, number, size
 
-__all__ = ["Linear", "WarmupCosine", "WarmupStableDecay"]
+__all__ = ["Exponential", "Linear", "Steps", "WarmupCosine", "WarmupStableDecay"]
 
 NEEDS_STEPS = (
     "{} can't tell how long training will be. It fits itself only to a `fit` of known length, "
@@ -106,3 +106,20 @@ class WarmupStableDecay(Schedule):
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"decay": self.decay}
+
+
+@keras.saving.register_keras_serializable("kopt")
+class Exponential(Schedule):
+    """A warm-up, then a steady fall until a hundredth of the height above the end is left."""
+
+    def _height(self, progress: Tensor) -> Tensor:
+        return ops.power(0.01, progress)
+
+
+@keras.saving.register_keras_serializable("kopt")
+class Steps(Schedule):
+    """A warm-up, then a tenfold fall of the height above the end after each third."""
+
+    def _height(self, progress: Tensor) -> Tensor:
+        # The small term keeps rounding from putting off a fall by one update.
+        return ops.power(0.1, ops.minimum(ops.floor(3 * progress + 1e-6), 2.0))

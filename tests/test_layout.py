@@ -81,7 +81,7 @@ def test_a_library_is_imported_in_its_own_room_only(library, rooms):
 
 def test_protocol_and_analysis_are_tested_without_any_framework():
     blocked = dict.fromkeys(["tensorflow", "keras", "mlflow"])
-    tests = ["-q", "tests/lab/protocol", "tests/lab/analysis/test_leaderboard.py"]
+    tests = ["-q", "tests/lab/protocol/test_protocol.py", "tests/lab/analysis/test_leaderboard.py"]
     code = f"import sys, pytest; sys.modules.update({blocked}); sys.exit(pytest.main({tests}))"
     environment = os.environ | {"KOPT_LAZY_IMPORT": "1"}
     done = subprocess.run(

@@ -2,60 +2,98 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from ..records import Entry, Run, Study
+from ..records import RATE, Entry, Run, Study
 from . import statistics
+from .race import LOOKS, Race, Setting, Verdict, settings_of
 
 GOOD_WITHIN = 0.25
+_CURVES_FROM = 8
 
 
 @dataclass
 class Standing:
-    """One contender's runs, and how it fared."""
+    """One contender's best setting, and how it fared.
 
-    entry: Entry
-    tuning: list[Run]
-    finals: list[Run]
-    defaults: list[Run]
-    verdict: str = ""
-    gap: statistics.Gap | None = None
+    Attributes:
+        runs: All of the contender's.
+        leader: The best setting of all, whose replicates every mean is adjusted to.
+        drawn: Its best setting's runs, with curves, on the replicates that all contenders have.
+    """
+
+    runs: list[Run]
+    setting: Setting
+    defaults: Setting | None
+    leader: Setting
+    verdict: Verdict
+    gap: statistics.Gap | None
+    drawn: list[Run] = field(default_factory=list)
 
     @property
-    def losses(self) -> list[float]:
-        return [run.result.score for run in self.finals]
+    def entry(self) -> Entry:
+        return self.runs[0].entry
+
+    @property
+    def finals(self) -> list[Run]:
+        return self.setting.runs
 
     @property
     def diverged(self) -> int:
-        return sum(run.result.diverged for run in self.finals)
+        return self.setting.costs.count(math.inf)
+
+    def values(self, name: str, setting: Setting | None = None) -> np.ndarray:
+        """One for each replicate. Splits differ in how hard they are, so those of a setting that
+        left the race early are moved by as much as the leader's are on them."""
+        own, leaders = (
+            np.array([run.result.last(name) for run in x.runs])
+            for x in (setting or self.setting, self.leader)
+        )
+        if len(own) >= len(leaders) or not name.startswith("val_"):
+            return own
+        whole, shared = leaders.mean(), leaders[: len(own)].mean()
+        return (
+            own * whole / shared if _is_loss(name) and leaders.min() > 0 else own + whole - shared
+        )
 
     def mean(self, name: str) -> float:
-        """Over all final seeds, so NaN if one diverged."""
-        return float(np.mean([run.result.last(name) for run in self.finals]))
+        """NaN if a replicate diverged."""
+        return float(self.values(name).mean())
+
+    def untuned(self, name: str) -> float:
+        return float(self.values(name, self.defaults).mean()) if self.defaults else math.nan
 
     def curves(self, name: str) -> np.ndarray:
-        """Seeds by epochs; NaN from where a seed diverged."""
-        rows = [run.result.curves[name] for run in self.finals]
+        """Replicates by epochs; NaN from where one diverged."""
+        rows = [run.result.curves[name] for run in self.drawn]
         return np.array([[*row, *[math.nan] * (max(map(len, rows)) - len(row))] for row in rows])
 
     @functools.cached_property
     def rates(self) -> tuple[list[float], list[float]]:
-        """The rates that tuning tried, in order, and their losses."""
-        runs = [run for run in self.tuning if "learning_rate" in run.trial.tuned]
-        tried = sorted((run.trial.tuned["learning_rate"], run.result.score) for run in runs)
+        """The rates that were screened, in order, and their losses."""
+        runs = [run for run in self.runs if run.trial.seed == 0 and RATE in run.trial.tuned]
+        tried = sorted((run.trial.tuned[RATE], run.result.score) for run in runs)
         return [rate for rate, _ in tried], [loss for _, loss in tried]
 
     @property
     def good_rates(self) -> list[float] | None:
-        """The lowest and the highest rate that came near this contender's best tuning loss."""
+        """The lowest and the highest rate that came near this contender's best screening loss."""
         best = min(self.rates[1], default=math.inf)
-        good = [
-            r for r, loss in zip(*self.rates, strict=True) if loss <= best + GOOD_WITHIN * abs(best)
-        ]
+        good = [r for r, x in zip(*self.rates, strict=True) if x <= best + GOOD_WITHIN * abs(best)]
         return [good[0], good[-1]] if math.isfinite(best) else None
+
+    @property
+    def edge(self) -> str | None:
+        """The side of the best rate on which none was tried, if the rate was tuned."""
+        tried = {run.trial.tuned[RATE] for run in self.runs if RATE in run.trial.tuned}
+        if not tried or self.diverged:
+            return None
+        rate = self.setting.rate
+        return "low" if rate <= min(tried) else "high" if rate >= max(tried) else None
 
     def cost_to(self, target: float, unit: str) -> float:
         """At the first epoch whose mean validation loss is at the target; NaN if there is none."""
@@ -63,44 +101,104 @@ class Standing:
         return float(np.median(self.curves(unit)[:, reached[0]])) if len(reached) else math.nan
 
 
-def _standing(runs: list[Run], seeds: int) -> Standing | None:
-    """None if the contender lacks final runs."""
-    good = sorted((run for run in runs if not run.result.error), key=lambda run: run.trial.seed)
-    tuning, finals, defaults = (
-        [r for r in good if r.trial.phase == x] for x in ("tune", "final", "default")
-    )
-    # Two studies at once may round differently, and so choose different settings.
-    choices = [[run for run in finals if run.trial.tuned == first.trial.tuned] for first in finals]
-    complete = next((choice for choice in choices if len(choice) == seeds), None)
-    return (complete and Standing(runs[0].entry, tuning, complete, defaults)) or None
+def _is_loss(name: str) -> bool:
+    return name.endswith("loss")
+
+
+def _settings(study: Study, runs: dict[str, list[Run]]) -> dict[str, list[Setting]]:
+    """Those that can be compared. An unfinished study's last replicate may be incomplete."""
+    most = max((run.trial.seed for own in runs.values() for run in own), default=0)
+    up_to = most if study.finished else most - 1
+    found = {}
+    for name, own in runs.items():
+        if up_to > 0:
+            found[name] = settings_of(own, study.objective, up_to)
+        else:
+            screened = [run for run in own if run.trial.seed == 0]
+            screened.sort(key=lambda run: sorted(run.trial.tuned.items()))
+            found[name] = [
+                Setting(x.trial.tuned, [x], [study.objective.cost(x.result)]) for x in screened
+            ]
+    return {name: own for name, own in found.items() if own}
 
 
 class Leaderboard:
-    """The standings, best first. `incomplete` names the contenders that lack final runs."""
+    """The standings, best first.
 
-    def __init__(self, study: Study, runs: list[Run]) -> None:
+    Args:
+        with_curves: Completes a run that holds only its last values.
+
+    Attributes:
+        errors: By contender, for those that raised an exception.
+        incomplete: The contenders that have runs, but none to be ranked by.
+    """
+
+    def __init__(
+        self, study: Study, runs: Sequence[Run], with_curves: Callable[[Run], Run] = lambda run: run
+    ) -> None:
         self.study = study
-        self.standings: list[Standing] = []
-        self.incomplete: list[str] = []
-        for key in study.contenders:
-            own = [run for run in runs if run.entry.key == key]
-            if standing := _standing(own, study.seeds):
-                self.standings.append(standing)
-            elif own:
-                self.incomplete.append(own[0].entry.name)
-        judged = statistics.judge([standing.losses for standing in self.standings])
-        for standing, (verdict, gap) in zip(self.standings, judged, strict=True):
-            standing.verdict, standing.gap = verdict, gap
-        self.standings.sort(key=lambda x: (x.diverged, float(np.mean(x.losses))))
+        self.errors = {run.entry.name: run.result.error for run in runs if run.result.error}
+        groups = ([run for run in runs if run.entry.key == key] for key in study.contenders)
+        own = {x[0].entry.name: x for x in groups if x and x[0].entry.name not in self.errors}
+        settings = raced = _settings(study, own)
+        if study.format == 1:
+            # Then the defaults ran beside the tuned choice, and couldn't be chosen.
+            raced = _settings(
+                study, {k: [x for x in own[k] if x.trial.phase == "final"] for k in own}
+            )
+        self.race = Race(raced, 1 if study.seeds else len(LOOKS))
+        self.incomplete = [name for name in own if name not in raced]
+        self.standings = [self._standing(name, own[name], settings[name]) for name in raced]
+        self.standings.sort(key=self._rank)
+        shared = min([_CURVES_FROM, *(x.setting.replicates for x in self.standings)])
+        for standing in self.standings:
+            standing.drawn = [with_curves(run) for run in standing.finals[:shared]]
+
+    def _standing(self, name: str, runs: list[Run], settings: list[Setting]) -> Standing:
+        best, verdict = self.race.best[name], self.race.verdict(name)
+        leader, defaults = (
+            self.race.leader or best,
+            next((x for x in settings if not x.tuned), None),
+        )
+        gap = None if verdict in ("best", "diverged") else self.race.gap(best, leader)
+        standing = Standing(runs, best, defaults, leader, verdict, gap)
+        if verdict == "worse" and standing.edge:
+            standing.verdict = "undecided"
+        return standing
+
+    def _rank(self, standing: Standing) -> tuple[int, bool, float]:
+        score = 0.0 if standing.diverged else standing.mean(self.score_name)
+        return (
+            standing.diverged,
+            standing.verdict != "best",
+            -score if self.study.maximize else score,
+        )
+
+    @property
+    def score_name(self) -> str:
+        return f"val_{self.study.objective.metric}"
 
     @property
     def best(self) -> Standing | None:
         return next((x for x in self.standings if x.verdict == "best"), None)
 
     @property
+    def users(self) -> Standing | None:
+        """That of the optimizer which the user's model was compiled with."""
+        return next((x for x in self.standings if x.entry.name == self.study.current), None)
+
+    @property
+    def gain(self) -> statistics.Gap | None:
+        """By what share of the user's own score the best is ahead of it."""
+        if not (self.best and self.users) or self.users.diverged:
+            return None
+        gap = self.race.gap(self.best.setting, self.users.setting)
+        return statistics.Gap(-gap.estimate, -gap.high, -gap.low)
+
+    @property
     def target_loss(self) -> float:
-        """The median contender's final validation loss."""
-        losses = [x.curves("val_loss").mean(0)[-1] for x in self.standings if not x.diverged]
+        """The median contender's final validation loss, on the replicates that all have."""
+        losses = sorted(x.curves("val_loss").mean(0)[-1] for x in self.standings if not x.diverged)
         return float(losses[len(losses) // 2]) if losses else math.nan
 
     @functools.cached_property
@@ -109,15 +207,20 @@ class Leaderboard:
         return [self._row(standing, target) for standing in self.standings]
 
     def _row(self, x: Standing, target: float) -> dict[str, Any]:
-        first, metric = x.finals[0], self.study.metric
+        first, metric, score = x.finals[0], self.study.metric, self.score_name
         metrics = [f"val_{metric}", f"test_{metric}"] if metric else []
-        untuned = [run.result.last("val_loss") for run in x.defaults]
+        low, high = statistics.next_value(list(x.values(score)), on_logs=not self.study.maximize)
+        hyperparameters = first.result.hyperparameters
         return {
             "contender": x.entry.name,
             "optimizer": x.entry.optimizer,
             "batch_size": x.entry.batch_size,
             "schedule": x.entry.schedule,
             "verdict": x.verdict,
+            "replicates": x.setting.replicates,
+            "score": x.mean(score),
+            "score_low": low,
+            "score_high": high,
             "val_loss": x.mean("val_loss"),
             "gap": x.gap.estimate if x.gap else math.nan,
             "gap_low": x.gap.low if x.gap else math.nan,
@@ -125,16 +228,15 @@ class Leaderboard:
             "test_loss": x.mean("test_loss"),
             **{name: x.mean(name) for name in metrics},
             "diverged": x.diverged,
-            "default_val_loss": float(np.mean(untuned or [math.nan])),
-            "default_diverged": sum(run.result.diverged for run in x.defaults),
+            "default_score": x.untuned(score),
+            "default_val_loss": x.untuned("val_loss"),
+            "default_diverged": x.defaults.costs.count(math.inf) if x.defaults else 0,
             "updates_to_target": x.cost_to(target, "updates"),
             "examples_to_target": x.cost_to(target, "examples"),
             "seconds_to_target": x.cost_to(target, "train_seconds"),
             "good_rates": x.good_rates,
-            "edge": statistics.edge(*x.rates),
+            "edge": x.edge,
             "tuned": dict(first.trial.tuned),
-            "hyperparameters": {
-                k: v for k, v in first.result.hyperparameters.items() if v not in (None, "inf")
-            },
+            "hyperparameters": {k: v for k, v in hyperparameters.items() if v not in (None, "inf")},
             "code": first.code,
         }

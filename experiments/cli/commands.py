@@ -1,8 +1,10 @@
 """The subcommands. Each imports what it needs when it runs, so that `--help` is quick."""
 
 import contextlib
+import functools
 import json
 import signal
+import time
 import webbrowser
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,6 +14,7 @@ from rich.console import Console
 from typer import Argument, Option
 
 from ..errors import KoptError, unknown, whole_number
+from ..execution import budget as budgets
 from . import options, quiet
 
 app = typer.Typer(
@@ -67,15 +70,24 @@ def _present(comparisons: list[Any], as_json: bool, picture: Path | None) -> Non
 def compare(
     problem: options.ProblemName = "digits",
     optimizer: options.Optimizers = None,
+    metric: Annotated[
+        str | None,
+        Option(help="The metric that decides, such as auc or score:max; the loss by default."),
+    ] = None,
+    budget: Annotated[
+        str | None, Option(help="The longest that it may take, such as 90s or 5m.")
+    ] = None,
     trials: Annotated[int, Option(help="Tuning trials for each contender.")] = 12,
-    seeds: Annotated[int, Option(help="Final runs for each contender.")] = 5,
+    seeds: Annotated[
+        int | None, Option(help="Replicates for every contender; as needed by default.")
+    ] = None,
     epochs: options.Epochs = None,
     batch_size: Annotated[
         list[str] | None, Option(help="A number or full. Repeat for more.")
     ] = None,
     schedule: Annotated[
         list[str] | None,
-        Option(help="constant, exponential, step, cosine or warmup-cosine. Repeat for more."),
+        Option(help="warmup-cosine by default; `kopt list` has the others. Repeat for more."),
     ] = None,
     space: Annotated[
         list[str] | None, Option(help="A range to tune, as NAME=LOW:HIGH. Repeat for more.")
@@ -94,19 +106,26 @@ def compare(
     as_json: options.AsJson = False,
 ) -> None:
     """Tune each optimizer alike, and say which is best."""
+    began, allowed = time.monotonic(), budgets.seconds_of(budget)
     _check_picture(picture)
+    was_interrupted = False
     with quiet.stdout_reserved(as_json):
         loaded = _problem(problem, data_dir, target=target, task=task, decimal=decimal, dates=dates)
         from .. import study
+        from ..report.comparison import Interrupted
 
-        comparison = study.compare(
+        run = functools.partial(
+            study.compare,
             loaded,
             optimizer or "default",
+            metric=metric,
+            # Starting up has used some of it.
+            budget=budget and f"{max(0.1, allowed - (time.monotonic() - began)):f}",
             trials=trials,
             seeds=seeds,
             epochs=epochs,
             batch_size=batch_size,
-            schedule=schedule or "constant",
+            schedule=schedule,
             space=dict(map(options.parse_range, space or [])),
             jobs=jobs,
             scheduler=scheduler,
@@ -114,8 +133,12 @@ def compare(
             fresh=fresh,
             output=output,
         )
+        try:
+            comparison = run()
+        except Interrupted as stop:
+            comparison, was_interrupted = stop.comparison, True
     _present([comparison], as_json, picture)
-    raise typer.Exit(1 if comparison.errors else 0)
+    raise typer.Exit(130 if was_interrupted else 1 if comparison.errors else 0)
 
 
 @app.command()
@@ -184,7 +207,10 @@ def report(
     _check_picture(picture)
     store = Client(tracking_uri, create=False)
     found = archive.latest(store, problems or ())[: None if problems or everything else 1]
-    comparisons = [Comparison(study, archive.runs_of(store, at, study)) for at, study in found]
+    curves = functools.partial(archive.with_curves, store)
+    comparisons = [
+        Comparison(study, archive.runs_of(store, at, study), None, curves) for at, study in found
+    ]
     path = write(comparisons, prepare_folder(output))
     for comparison in comparisons:
         comparison.report = path

@@ -32,25 +32,30 @@ class Contender:
     def _defaults(self) -> dict[str, Any]:
         return settings_of(self.spec.make({}))
 
-    def scheduled(self, tuned: Mapping[str, Any]) -> dict[str, Any]:
-        """The tuned values, with the schedule for `learning_rate`."""
+    def scheduled(self, tuned: Mapping[str, Any], fixed: bool = False) -> dict[str, Any]:
+        """The tuned values, with the schedule for `learning_rate`.
+
+        It fits itself to any `fit`, unless it is `fixed` or Keras's optimizer needs it to be.
+        """
         if self.schedule == "constant":
             return dict(tuned)
         values = self.hyperparameters(tuned)
-        rate = schedules.build(self.schedule, values["learning_rate"], self.updates(values))
-        return {**tuned, "learning_rate": rate}
+        updates = self.updates(values, self.batches) if fixed or not self.spec.is_kopts else None
+        return {
+            **tuned,
+            "learning_rate": schedules.build(self.schedule, values["learning_rate"], updates),
+        }
 
-    def updates(self, hyperparameters: Mapping[str, Any]) -> int:
+    def updates(self, hyperparameters: Mapping[str, Any], batches: int) -> int:
         """How far a schedule counts. Keras's optimizers show it batches, and kopt's updates."""
-        counts_updates = hasattr(self.spec.kind, "rule")
-        group = hyperparameters.get("gradient_accumulation_steps") if counts_updates else None
-        return max(1, self.epochs * self.batches // (group or 1))
+        group = hyperparameters.get("gradient_accumulation_steps") if self.spec.is_kopts else None
+        return max(1, self.epochs * batches // (group or 1))
 
-    def optimizer(self, tuned: Mapping[str, Any]) -> Any:
-        return self.spec.make(self.scheduled(tuned))
+    def optimizer(self, tuned: Mapping[str, Any], fixed: bool = False) -> Any:
+        return self.spec.make(self.scheduled(tuned, fixed))
 
-    def code(self, tuned: Mapping[str, Any]) -> str:
-        return self.spec.code(self.scheduled(tuned))
+    def code(self, tuned: Mapping[str, Any], fixed: bool = False) -> str:
+        return self.spec.code(self.scheduled(tuned, fixed))
 
 
 def _several(value: Any) -> list[Any]:
@@ -71,7 +76,9 @@ def _batch_size(problem: Problem, value: Any) -> int | str:
     return whole_number('The batch size, unless it is "full",', value, 1, 10**9)
 
 
-def _schedule(name: Any) -> str:
+def _schedule(name: Any) -> str | None:
+    if name is None:
+        return None
     spelled = str(name).strip().lower().replace("_", "-")
     if spelled not in schedules.NAMES:
         raise unknown("schedule", str(name), schedules.NAMES)
@@ -83,20 +90,28 @@ def line_up(
 ) -> list[Contender]:
     """Every combination of the optimizers, batch sizes and schedules."""
     sizes = dict.fromkeys(_batch_size(problem, x) for x in _several(batch_size) or [None])
-    shapes = dict.fromkeys(_schedule(x) for x in _several(schedule) or ["constant"])
+    shapes = dict.fromkeys(_schedule(x) for x in _several(schedule) or [None])
     contenders = []
     for spec, size, shape in itertools.product(
         parsing.resolve(_several(optimizers)), sizes, shapes
     ):
-        if shape != "constant" and callable(spec.given.get("learning_rate")):
+        if shape not in (None, "constant") and spec.has_schedule:
             raise KoptError(f"{spec.label} has a schedule of its own, so it can't take {shape}.")
         parts = [spec.label]
         if size not in (problem.batch_size, "stream"):
             parts.append(f"batch {size}")
-        if shape != "constant":
+        if shape and shape != "constant":
             parts.append(shape)
+        needs_none = spec.has_schedule or getattr(spec.kind, "keeps_average", False)
+        shape = shape or ("constant" if needs_none else schedules.DEFAULT)
         batches = problem.train.batch_count(size)
         contenders.append(Contender(", ".join(parts), spec, size, shape, epochs, batches))
     if len(contenders) > MAX_CONTENDERS:
         raise KoptError(f"That makes {len(contenders)} contenders; the limit is {MAX_CONTENDERS}.")
     return contenders
+
+
+def as_compiled(problem: Problem, spec: OptimizerSpec, epochs: int) -> Contender:
+    """The user's own optimizer, on the problem's own batches, and with nothing added."""
+    size = _batch_size(problem, None)
+    return Contender(spec.label, spec, size, "constant", epochs, problem.train.batch_count(size))

@@ -46,18 +46,18 @@ def _spec(item: Any) -> OptimizerSpec:
     if isinstance(item, str):
         return _parse(item.strip())
     if isinstance(item, keras.optimizers.Optimizer):
-        return _from_instance(item)
+        return from_instance(item)
     if isinstance(item, type) and issubclass(item, keras.optimizers.Optimizer):
         return OptimizerSpec(item)
     raise KoptError(f"Expected an optimizer's name, class or instance. Received: {item!r}")
 
 
-def _from_instance(optimizer: Any) -> OptimizerSpec:
+def from_instance(optimizer: Any) -> OptimizerSpec:
     """An instance's arguments count as given where they differ from the defaults."""
     kind, config = type(optimizer), optimizer.get_config()
     if isinstance(optimizer, Lookahead):
         own = {name: config[name] for name in ("sync_period", "slow_step_size")}
-        return OptimizerSpec(kind, own, inner=_from_instance(optimizer.optimizer))
+        return OptimizerSpec(kind, own, inner=from_instance(optimizer.optimizer))
     if any(
         p.default is p.empty and p.kind == p.POSITIONAL_OR_KEYWORD
         for p in inspect.signature(kind).parameters.values()

@@ -1,33 +1,23 @@
-"""The learning-rate schedules on offer, as Keras's own classes."""
+"""The learning-rate schedules on offer. All scale with their peak."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
-import keras
+from kopt import schedules
 
-NAMES = ("constant", "exponential", "step", "cosine", "warmup-cosine")
-
-
-def _class_and_arguments(name: str, peak: float, updates: int) -> tuple[str, dict[str, Any]]:
-    """The class in `keras.optimizers.schedules`, and its arguments. All scale with the peak."""
-    start = {"initial_learning_rate": peak, "decay_steps": updates}
-    if name == "exponential":
-        return "ExponentialDecay", start | {"decay_rate": 0.01}
-    if name == "step":
-        thirds = {"decay_steps": -(-updates // 3), "decay_rate": 0.1, "staircase": True}
-        return "ExponentialDecay", start | thirds
-    if name == "cosine":
-        return "CosineDecay", start
-    warmup = max(1, updates // 20)
-    return "CosineDecay", {
-        "initial_learning_rate": float(f"{peak / (warmup + 1):.12g}"),
-        "decay_steps": max(1, updates - warmup),
-        "warmup_target": peak,
-        "warmup_steps": warmup,
-    }
+DEFAULT = "warmup-cosine"
+_SHAPES: dict[str, Callable[..., schedules.Schedule]] = {
+    DEFAULT: schedules.WarmupCosine,
+    "warmup-linear": schedules.Linear,
+    "warmup-stable-decay": schedules.WarmupStableDecay,
+    "cosine": functools.partial(schedules.WarmupCosine, warmup=0.0),
+    "exponential": functools.partial(schedules.Exponential, warmup=0.0),
+    "step": functools.partial(schedules.Steps, warmup=0.0),
+}
+NAMES = (*_SHAPES, "constant")
 
 
-def build(name: str, peak: Any, updates: int) -> Any:
-    if name == "constant":
-        return peak
-    kind, arguments = _class_and_arguments(name, peak, updates)
-    return getattr(keras.optimizers.schedules, kind)(**arguments)
+def build(name: str, peak: Any, updates: int | None = None) -> Any:
+    """Without a number of updates, it fits itself to each `fit`."""
+    return peak if name == "constant" else _SHAPES[name](peak, steps=updates)

@@ -49,6 +49,16 @@ class OptimizerSpec:
         return package if package in ("kopt", "keras") else ""
 
     @property
+    def is_kopts(self) -> bool:
+        return issubclass(self.kind, Optimizer)
+
+    @property
+    def has_schedule(self) -> bool:
+        return callable(self.given.get("learning_rate")) or bool(
+            self.inner and self.inner.has_schedule
+        )
+
+    @property
     def is_users(self) -> bool:
         return not self._home or bool(self.inner and self.inner.is_users)
 
@@ -77,7 +87,8 @@ def _literal(value: Any) -> str:
         config = {k: x for k, x in value.get_config().items() if x != defaults.get(k)}
         homes = {"keras": "keras.optimizers.schedules.", "kopt": "kopt.schedules."}
         home = homes.get(type(value).__module__.partition(".")[0], "")
-        return f"{home}{type(value).__name__}({', '.join(_arguments(config))})"
+        peak = [repr(config.pop("peak"))] if "peak" in config else []
+        return f"{home}{type(value).__name__}({', '.join(peak + _arguments(config))})"
     return repr(value)
 
 

@@ -1,14 +1,16 @@
 """Getting the runs that a protocol asks for: from storage, or else from workers."""
 
 import dataclasses
+import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Protocol
 
+from ..errors import OutOfTimeError
+from ..protocol.racing import History, Round, Wave
 from ..records import Result, Run, Trial
 from ..storage.interface import Storage
-
-History = Mapping[str, Sequence[Run]]
 
 
 class Worker(Protocol):
@@ -19,39 +21,89 @@ class Worker(Protocol):
     def submit(self, contender: str, trial: Trial) -> Future[Result]: ...
 
 
-def carry_out(
-    ask: Callable[[History], Mapping[str, Trial]],
-    planned: Mapping[str, Callable[[Trial], Run]],
-    workers: Sequence[Worker],
-    storage: Storage,
-    on_run: Callable[[Run, bool], None],
-) -> list[Run]:
-    """A worker stays with a contender while it has trials, so that it compiles once.
+class Observer(Protocol):
+    def on_round(self, asked: Round) -> None: ...
 
-    `planned` gives each contender's run of a trial, without the result. Only this process logs.
+    def on_run(self, run: Run, seconds: float | None) -> None:
+        """`seconds` is None for a run that was reused."""
+
+
+class Driver:
+    """Only this process logs. Which worker runs a trial changes nothing that the protocol sees.
+
+    Args:
+        planned: For each contender, its run of a trial, without the result.
+        deadline: On the clock of `time.monotonic`.
+
+    Attributes:
+        history: The runs so far, also after an interruption.
     """
-    history: dict[str, list[Run]] = {name: [] for name in planned}
-    last: dict[Worker, str] = {}
-    busy: dict[Worker, tuple[Future[Result], Run, bool]] = {}
-    while wanted := dict(ask(history)):
-        for worker in busy:
-            wanted.pop(last[worker], None)
-        # Two contenders that shared a surviving machine would compile at every turn.
-        usable = [worker for worker in workers if not worker.retired] or workers[:1]
-        for worker in sorted(usable, key=lambda worker: last.get(worker) not in wanted):
-            if worker not in busy and wanted:
-                name = last[worker] if last.get(worker) in wanted else next(iter(wanted))
-                last[worker] = name
-                run = planned[name](wanted.pop(name))
-                found = storage.find(run.key)
-                future = finished(found) if found else worker.submit(name, run.trial)
-                busy[worker] = future, run, found is not None
-        wait([future for future, _, _ in busy.values()], return_when=FIRST_COMPLETED)
-        worker = next(worker for worker in busy if busy[worker][0].done())
-        future, run, was_found = busy.pop(worker)
-        history[last[worker]].append(storage.add(dataclasses.replace(run, result=future.result())))
-        on_run(history[last[worker]][-1], was_found)
-    return [run for runs in history.values() for run in runs]
+
+    def __init__(
+        self,
+        planned: Mapping[str, Callable[[Trial], Run]],
+        storage: Storage,
+        deadline: float = math.inf,
+    ) -> None:
+        self._planned, self._storage, self._deadline = planned, storage, deadline
+        self.history: dict[str, list[Run]] = {name: [] for name in planned}
+        self._compiled_on: dict[str, list[Worker]] = {name: [] for name in planned}
+        self._is_slow: dict[str, bool] = {}
+        self._failed: set[str] = set()
+
+    def run(
+        self, ask: Callable[[History], Round], workers: Sequence[Worker], observer: Observer
+    ) -> None:
+        """Until the protocol is done, or else `OutOfTimeError`."""
+        while (asked := ask(self.history)).waves:
+            observer.on_round(asked)
+            for wave in asked.waves:
+                self._run_wave(wave, workers, observer)
+
+    def _run_wave(self, wave: Wave, workers: Sequence[Worker], observer: Observer) -> None:
+        waiting: list[Run] = []
+        for name, trial in wave:
+            run = self._planned[name](trial)
+            if name not in self._failed and (found := self._storage.find(run.key)):
+                observer.on_run(self._record(run, found), None)
+            else:
+                waiting.append(run)
+        busy: dict[Worker, tuple[Future[Result], Run, float]] = {}
+        while (waiting := [x for x in waiting if x.entry.name not in self._failed]) or busy:
+            if time.monotonic() > self._deadline:
+                raise OutOfTimeError
+            usable = [worker for worker in workers if not worker.retired] or workers[:1]
+            for worker in usable:
+                if worker not in busy and (chosen := self._choose(worker, waiting, usable)):
+                    waiting.remove(chosen)
+                    start = time.monotonic()
+                    busy[worker] = worker.submit(chosen.entry.name, chosen.trial), chosen, start
+            patience = min(max(0.0, self._deadline - time.monotonic()), 3600.0)
+            wait([future for future, _, _ in busy.values()], patience, FIRST_COMPLETED)
+            for worker in [x for x in busy if busy[x][0].done()]:
+                future, run, start = busy.pop(worker)
+                observer.on_run(self._record(run, future.result()), time.monotonic() - start)
+
+    def _choose(self, worker: Worker, waiting: list[Run], usable: Sequence[Worker]) -> Run | None:
+        """A contender stays where it was compiled, unless a trial takes longer than that did."""
+
+        def is_free(name: str) -> bool:
+            return self._is_slow.get(name) or not any(x in usable for x in self._compiled_on[name])
+
+        own = [run for run in waiting if worker in self._compiled_on[run.entry.name]]
+        chosen = next(iter(own or (run for run in waiting if is_free(run.entry.name))), None)
+        if chosen and not own:
+            self._compiled_on[chosen.entry.name].append(worker)
+        return chosen
+
+    def _record(self, run: Run, result: Result) -> Run:
+        name, run = run.entry.name, self._storage.add(dataclasses.replace(run, result=result))
+        self.history[name].append(run)
+        if result.error:
+            self._failed.add(name)
+        elif compiling := result.summary.get("compile_seconds"):
+            self._is_slow[name] = result.last("train_seconds") > compiling
+        return run
 
 
 def finished(result: Result) -> Future[Result]:

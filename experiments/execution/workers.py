@@ -16,19 +16,27 @@ from .processes import ProcessWorker
 class LocalWorker:
     retired = False
 
-    def __init__(self, trainer: Trainer, contenders: Mapping[str, Contender]) -> None:
-        self._trainer, self._contenders = trainer, contenders
+    def __init__(
+        self, trainer: Trainer, contenders: Mapping[str, Contender], deadline: float
+    ) -> None:
+        self._trainer, self._contenders, self._deadline = trainer, contenders, deadline
 
     def submit(self, contender: str, trial: Trial) -> Future[Result]:
-        return finished(self._trainer.run(self._contenders[contender], trial))
+        return finished(
+            self._trainer.run(self._contenders[contender], trial, deadline=self._deadline)
+        )
 
 
 @contextlib.contextmanager
 def started(
-    trainer: Trainer, contenders: Mapping[str, Contender], jobs: int, scheduler: str | None
+    trainer: Trainer,
+    contenders: Mapping[str, Contender],
+    jobs: int,
+    scheduler: str | None,
+    deadline: float,
 ) -> Iterator[list[Worker]]:
     if jobs == 1 and scheduler is None:
-        yield [LocalWorker(trainer, contenders)]
+        yield [LocalWorker(trainer, contenders, deadline)]
         return
     package = remote.pack(trainer.problem)
     study = uuid.uuid4().hex, contenders, package

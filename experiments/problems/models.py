@@ -14,7 +14,8 @@ def compiled(inputs: Any, hidden: Any, classes: int | None) -> keras.Model:
         model.compile(loss="mse", metrics=["mae"])
     elif classes == 2:
         accuracy = keras.metrics.BinaryAccuracy("accuracy", threshold=0.0)
-        model.compile(loss=keras.losses.BinaryCrossentropy(from_logits=True), metrics=[accuracy])
+        metrics = [accuracy, keras.metrics.AUC(name="auc", from_logits=True)]
+        model.compile(loss=keras.losses.BinaryCrossentropy(from_logits=True), metrics=metrics)
     else:
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         model.compile(loss=loss, metrics=["accuracy"])

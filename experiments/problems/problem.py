@@ -1,23 +1,20 @@
 """What is compared on: a model, its loss, and three splits of data."""
 
+import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
-import numpy as np
 
 from ..errors import KoptError, whole_number
+from .resampling import Pool, Resampler, classes_of
 from .splits import Arrays, Stream, is_stream
 
-HELD_OUT = 0.15
-MIN_EXAMPLES = 10
 
-
-def held_out_rows(examples: int, splits: int = 2) -> list[np.ndarray]:
-    """The rows for training, then for each held-out split. The same for the same length."""
-    size = max(1, round(HELD_OUT * examples))
-    order = np.random.default_rng(0).permutation(examples)
-    return np.split(order, [examples - size * i for i in range(splits, 0, -1)])
+class Splits(NamedTuple):
+    train: Any
+    validation: Any
+    test: Any
 
 
 class Problem:
@@ -28,8 +25,10 @@ class Problem:
         train: `(x, y)` or `(x, y, sample_weight)`: arrays, DataFrames, or dicts and lists of them.
             Or a stream of batches: a `tf.data.Dataset`, a `PyDataset`, or a function that
             returns one.
-        validation: The same. If missing, a random 15% of the training arrays.
-        test: The same. If missing, another 15%; a streamed problem then has no test loss.
+        validation: The same. If missing, each replicate draws its own 15% of the training arrays.
+        test: The same. If missing, a fixed 15%; a streamed problem then has no test loss.
+        groups: For each training example, the group that it belongs to, such as its patient. No
+            split that kopt makes divides a group.
         name: Runs go to the MLflow experiment `kopt/<name>`.
         epochs: The default for comparisons.
         batch_size: The default for comparisons.
@@ -43,6 +42,7 @@ class Problem:
         validation: Any = None,
         test: Any = None,
         *,
+        groups: Any = None,
         name: str | None = None,
         epochs: int = 20,
         batch_size: int = 32,
@@ -54,22 +54,59 @@ class Problem:
         self.epochs = epochs
         self.batch_size = whole_number("batch_size", batch_size, 1, 10**9)
         self.source: str | None = None
-        given = {"train": train, "validation": validation, "test": test}
-        splits: dict[str, Any] = {
-            split: (Stream if is_stream(data) else Arrays)(data, split)
+        self.pool = train if isinstance(train, Pool) else None
+        given = {"train": None if self.pool else train, "validation": validation, "test": test}
+        self.train: Any
+        self.validation: Any
+        self.test: Any
+        self.train, self.validation, self.test = (
+            None if data is None else (Stream if is_stream(data) else Arrays)(data, split)
             for split, data in given.items()
-            if data is not None or split == "train"
-        }
-        missing = [split for split in given if split not in splits]
-        whole = splits["train"]
-        if whole.is_stream and "validation" in missing:
+        )
+        if not self.pool:
+            self._plan_splits(groups)
+        self._latest: tuple[int, Splits] | None = None
+        self.train, self.validation, self.test = self.splits(0)
+
+    def _plan_splits(self, groups: Any) -> None:
+        whole = self.train
+        if whole is None:
+            raise KoptError("`train` must be (x, y), (x, y, sample_weight) or a stream of batches.")
+        if whole.is_stream and not self.validation:
             raise KoptError("A stream can't be split, so give `validation=` too.")
-        if missing and not whole.is_stream:
-            if whole.examples < MIN_EXAMPLES:
+        if whole.is_stream or (self.validation and self.test):
+            if groups is not None:
                 raise KoptError(
-                    f"{whole.examples} examples are too few to split; {MIN_EXAMPLES} are needed."
+                    "`groups` only guides the splits that kopt makes, and here it makes none."
                 )
-            rows = held_out_rows(whole.examples, len(missing))
-            splits |= {s: whole.take(r, s) for s, r in zip(["train", *missing], rows, strict=True)}
-        self.train, self.validation = splits["train"], splits["validation"]
-        self.test: Any = splits.get("test")
+            return
+        classes = classes_of(whole.data[1]) if len(whole.data) > 1 else None
+        resampler = Resampler(whole.examples, classes, groups, with_test=not self.test)
+        if self.validation:
+            self.train, self.test = (
+                whole.take(resampler.seen, "train"),
+                whole.take(resampler.test, "test"),
+            )
+        else:
+            self.pool = Pool(resampler, lambda _: whole.data)
+
+    def splits(self, seed: int) -> Splits:
+        """A replicate's data. `train`, `validation` and `test` hold those of seed 0."""
+        if self.pool is None:
+            return Splits(self.train, self.validation, self.test)
+        if self._latest is None or self._latest[0] != seed:
+            train, validation = self.pool.resampler.draw(seed)
+            whole, apart = Arrays(self.pool.prepare(train), "train"), self.pool.resampler.test
+            test = whole.take(apart, "test") if len(apart) else self.test
+            self._latest = (
+                seed,
+                Splits(whole.take(train, "train"), whole.take(validation, "validation"), test),
+            )
+        return self._latest[1]
+
+    def on_one_split(self, seed: int = 0) -> "Problem":
+        """A copy that gives every seed this replicate's data."""
+        fixed = copy.copy(self)
+        fixed.train, fixed.validation, fixed.test = self.splits(seed)
+        fixed.pool = fixed.source = None
+        return fixed

@@ -88,6 +88,11 @@ class Arrays:
     def first_batch(self) -> Any:
         return self.map(lambda x: x[:2])
 
+    @functools.cached_property
+    def layout(self) -> str:
+        """All about the arrays but their length and contents."""
+        return repr(self.map(lambda x: f"{x.dtype.kind}{x.dtype.itemsize}{x.shape[1:]}"))
+
     @property
     def numbers_per_example(self) -> int:
         return sum(x[0].size if x.ndim > 1 else 1 for x in self._leaves())

@@ -1,16 +1,17 @@
-"""Which settings to try: quasi-random points, and a look beyond an edge that wins."""
+"""Which settings to try: a ladder of rates or quasi-random points, and the rates beside one."""
 
+import bisect
 import functools
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..analysis.statistics import edge
-from ..records import Range, Run
+from ..records import RATE, Range
 
-RATE = "learning_rate"
 WIDE_SEARCH_FROM = 25
+_RUNGS_BEYOND = 8
 _MOMENTUM_TERMS = {
     "beta_1": (0.7, 0.99),
     "momentum": (0.7, 0.99),
@@ -61,33 +62,68 @@ def _sobol(dimensions: int, power: int) -> np.ndarray:
     return qmc.Sobol(dimensions, scramble=False).random_base2(power)[1:]
 
 
+def _coarse_to_fine(count: int) -> list[int]:
+    """The numbers below `count`, so that the first few already span them."""
+    fractions = _sobol(1, (2 * count).bit_length())[:, 0]
+    return list(dict.fromkeys(int(u * count) for u in fractions))
+
+
 class Sampler:
-    """Proposes `trials` points, one at a time. The last quarter may go beyond an edge."""
+    """One contender's settings.
+
+    Attributes:
+        points: Those to screen: evenly spaced if only the rate is tuned, and else Sobol points.
+        ladder: Their rates in order, and further ones beyond each end. Empty if the rate is given.
+    """
 
     def __init__(
         self, space: Mapping[str, Range], trials: int, defaults: Mapping[str, Any]
     ) -> None:
-        self.space, self.trials = dict(space), trials if space else 0
+        self.space, self._only_rate = dict(space), list(space) == [RATE]
         whole = {name for name in space if type(defaults.get(name)) is int}
-        units = _sobol(len(space), trials.bit_length())[:trials].tolist() if space else []
+        if self._only_rate:
+            units = [[(i + 0.5) / trials] for i in _coarse_to_fine(trials)]
+        else:
+            units = _sobol(len(space), trials.bit_length())[:trials].tolist() if space else []
         rows = (zip(space, row, strict=True) for row in units)
-        self._points = [{k: _place(k, space[k], u, k in whole) for k, u in row} for row in rows]
+        drawn = [{k: _place(k, space[k], u, k in whole) for k, u in row} for row in rows]
+        self.points: list[Point] = list({tuple(x.values()): x for x in drawn}.values())
+        self._screened = sorted({point[RATE] for point in self.points if RATE in point})
+        self.ladder: list[float] = []
+        if self._screened:
+            low, high = space[RATE]
+            stride = min(4.0, max(1.4, (high / low) ** (1 / min(trials, 12))))
+            factors = [stride**rung for rung in range(1, _RUNGS_BEYOND + 1)]
+            beyond = [self._screened[0] / x for x in factors] + [
+                self._screened[-1] * x for x in factors
+            ]
+            self.ladder = sorted([*self._screened, *map(_tidy, beyond)])
 
-    def propose(self, tried: Sequence[Run]) -> Point:
-        if RATE in self.space and len(tried) >= self.trials - self.trials // 4:
-            rates = [run.trial.tuned[RATE] for run in tried]
-            if side := edge(rates, [run.result.score for run in tried]):
-                low, high = self.space[RATE]
-                stride = max(2.0, (high / low) ** 0.2)
-                beyond = min(rates) / stride if side == "low" else max(rates) * stride
-                return best(tried) | {RATE: _tidy(beyond)}
-        drawn = 0
-        for run in tried:
-            drawn += run.trial.tuned == self._points[drawn]
-        return self._points[drawn]
+    def promising(self, screened: Sequence[tuple[Mapping[str, Any], float]]) -> list[Point]:
+        """The three to race, from each point's cost in one run."""
+        ordered = sorted(screened, key=lambda x: sorted(x[0].items()))
+        points, costs = [dict(x) for x, _ in ordered], np.array([cost for _, cost in ordered])
+        if not self._only_rate:
+            return [points[i] for i in np.argsort(costs, kind="stable")[:3]]
+        # One run is mostly luck, so neighbours have a say. Ranks keep a blow-up from having more.
+        ranks = np.pad((costs[:, None] > costs).sum(1), 1, mode="edge")
+        smoothed = np.where(costs < math.inf, ranks[:-2] + 2 * ranks[1:-1] + ranks[2:], math.inf)
+        best = int(smoothed.argmin())
+        return points[max(0, best - 1) : best + 2]
 
-
-def best(tried: Sequence[Run]) -> Point:
-    """The point with the lowest score; of equals, the one with the lowest rate."""
-    ranked = sorted(tried, key=lambda run: (run.result.score, run.trial.tuned.get(RATE, 0)))
-    return dict(ranked[0].trial.tuned) if ranked else {}
+    def beside(
+        self,
+        tuned: Mapping[str, Any],
+        rate: float,
+        outward_only: bool = False,
+        downward_only: bool = False,
+    ) -> list[Point]:
+        """The setting at the next rate down and up. Outward ones lie beyond those screened."""
+        if not self.ladder:
+            return []
+        below = self.ladder[: bisect.bisect_left(self.ladder, rate)][-1:]
+        above = [] if downward_only else self.ladder[bisect.bisect_right(self.ladder, rate) :][:1]
+        if outward_only or not (self._only_rate or downward_only):
+            below = [x for x in below if x < self._screened[0]]
+            above = [x for x in above if x > self._screened[-1]]
+        return [{**tuned, RATE: x} for x in below + above]

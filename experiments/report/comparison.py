@@ -1,17 +1,16 @@
-"""A leaderboard in words: the verdict, its caveats, and the code to use."""
+"""What `compare` returns."""
 
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from ..analysis import statistics
 from ..analysis.leaderboard import Leaderboard
 from ..errors import KoptError
 from ..records import Run, Study
+from . import wording
 
 
 class Comparison(Leaderboard):
@@ -26,23 +25,36 @@ class Comparison(Leaderboard):
         study: What was compared.
         runs: All of its runs.
         makers: For each contender, a function from tuned values to a new optimizer.
+        with_curves: Completes a run that holds only its last values.
     """
 
     def __init__(
-        self, study: Study, runs: list[Run], makers: Mapping[str, Callable[..., Any]] | None = None
+        self,
+        study: Study,
+        runs: list[Run],
+        makers: Mapping[str, Callable[..., Any]] | None = None,
+        with_curves: Callable[[Run], Run] = lambda run: run,
     ) -> None:
-        super().__init__(study, runs)
+        super().__init__(study, runs, with_curves)
         self._makers = makers or {}
         self.report: Path | None = None
-        self.errors = {run.entry.name: run.result.error for run in runs if run.result.error}
-        for name in self.incomplete:
-            self.errors.setdefault(name, "Some of its final runs are missing from the store.")
-        self.side_by_side = any("timing" in run.result.facts for run in runs)
+        if study.finished:
+            self.errors |= dict.fromkeys(self.incomplete, "Its runs are missing from the store.")
+
+    @property
+    def finished(self) -> bool:
+        """False if a budget or an interruption cut the study short."""
+        return self.study.finished
+
+    @property
+    def current(self) -> dict[str, Any] | None:
+        """The row of the optimizer that `build_model` compiled with, or None if it chose none."""
+        return next((row for row in self.rows if row["contender"] == self.study.current), None)
 
     def best_optimizer(self) -> Any:
-        """A new optimizer with the winner's settings, and its schedule for the study's length."""
+        """A new optimizer with the winner's settings, and a schedule that fits any `fit`."""
         if self.best is None:
-            raise KoptError("No contender finished all its seeds, so there is no best optimizer.")
+            raise KoptError("No contender has a result, so there is no best optimizer.")
         return self._makers[self.best.entry.name](self.best.finals[0].trial.tuned)
 
     @property
@@ -51,52 +63,12 @@ class Comparison(Leaderboard):
 
     @property
     def verdict(self) -> str:
-        """The outcome in a sentence."""
-        if self.best is None:
-            return "No contender finished all its seeds without diverging."
-        name, seeds = self.best.entry.name, self.study.seeds
-        tied = [x.entry.name for x in self.standings if x.verdict == "tied"]
-        loss = f"{self.best.mean('val_loss'):.4g}"
-        lead = f"{name} has the lowest validation loss ({loss})"
-        if len(self.standings) == 1:
-            alone = "the only contender to finish" if self.errors else "the only contender"
-            return f"{name}, {alone}, reached a validation loss of {loss}."
-        if not tied:
-            return f"{lead}, and every other contender is worse."
-        others = listed(tied) if len(tied) <= 4 else f"{len(tied)} others"
-        if seeds < statistics.ENOUGH_SEEDS:
-            few = "one seed is" if seeds == 1 else "two seeds are"
-            return f"{lead}, but {few} too few to tell it from {others}."
-        return f"{lead}, but {seeds} seeds can't tell it from {others}."
+        """The outcome in a few sentences."""
+        return wording.verdict(self)
 
     @property
     def caveats(self) -> list[str]:
-        notes = [
-            f"{row['contender']}: the best rate is the {row['edge']}est that was tried, "
-            "so a better one may lie beyond."
-            for row in self.rows
-            if row["edge"] and row["verdict"] != "diverged"
-        ]
-        notes += [
-            f"{row['contender']}: its defaults did better than the tuned choice, "
-            "which was lucky on the tuning seed."
-            for row in self.rows
-            if row["default_val_loss"]
-            < row["val_loss"] - statistics.SMALLEST_GAP * abs(row["val_loss"])
-        ]
-        if self.best and _has_risen(self.best.curves("val_loss").mean(0)):
-            name = self.best.entry.name
-            notes.append(
-                f"{name}: validation loss was over 10% lower in an earlier epoch. Try fewer epochs."
-            )
-        if any(x.verdict == "tied" and x.gap and x.gap.estimate > 0.1 for x in self.standings):
-            notes.append(
-                "Tied means not shown to be worse. "
-                "More seeds, fewer contenders or a decaying schedule narrow the intervals."
-            )
-        if self.side_by_side:
-            notes.append("Seconds were measured with trials running side by side.")
-        return notes
+        return wording.caveats(self)
 
     @property
     def paste_line(self) -> str | None:
@@ -113,7 +85,10 @@ class Comparison(Leaderboard):
             {
                 "problem": self.study.problem,
                 "study": self.study.key,
+                "finished": self.finished,
+                "metric": self.study.ranks_by,
                 "verdict": self.verdict,
+                "current": self.current,
                 "use": self.paste_line,
                 "target_loss": self.target_loss,
                 "caveats": self.caveats,
@@ -124,18 +99,17 @@ class Comparison(Leaderboard):
         )
 
 
-def _has_risen(curve: np.ndarray) -> bool:
-    return bool(curve[1:].min() < curve[-1] - 0.1 * abs(curve[-1]))
-
-
-def listed(names: list[str]) -> str:
-    separator = "; " if any("," in name for name in names) else ", "
-    return " or ".join(filter(None, [separator.join(names[:-1]), names[-1]]))
-
-
 def finite_or_none(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: finite_or_none(x) for key, x in value.items()}
     if isinstance(value, list | tuple):
         return [finite_or_none(x) for x in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C stopped a study. `comparison` is its standing so far."""
+
+    def __init__(self, comparison: Comparison) -> None:
+        super().__init__(comparison.verdict)
+        self.comparison = comparison

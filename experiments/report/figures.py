@@ -156,7 +156,7 @@ def each_curve(comparison: Comparison) -> Figure:
 
 @style
 def rates(comparison: Comparison) -> Figure | None:
-    """Each contender's tuning loss against its learning rate."""
+    """Each contender's screening loss against its learning rate."""
     tuned = [x for x in comparison.standings if x.rates[0]]
     if not tuned:
         return None
@@ -168,7 +168,7 @@ def rates(comparison: Comparison) -> Figure | None:
     )
     for axes, standing in zip(panels, tuned, strict=True):
         tried, losses = map(np.array, standing.rates)
-        alone = len(standing.tuning[0].trial.tuned) == 1
+        alone = all(len(run.trial.tuned) <= 1 for run in standing.runs)
         shown = np.minimum(losses, high)
         axes.plot(tried, shown, color=palette.SAFE[0], linestyle="-" if alone else "", linewidth=1)
         axes.plot(
@@ -177,11 +177,10 @@ def rates(comparison: Comparison) -> Figure | None:
         axes.plot(tried[losses > high], shown[losses > high], "x", color="black", clip_on=False)
         if good := standing.good_rates:
             axes.axvspan(*good, color=palette.SAFE[0], alpha=GOOD_WITHIN / 2, linewidth=0)
-            axes.plot(
-                tried[losses.argmin()], shown.min(), "*", color=palette.SAFE[1], markersize=11
-            )
+        chosen = standing.setting.rate
+        axes.axvline(chosen, color=palette.SAFE[1], linewidth=1.5)
         axes.set_xscale("log")
-        axes.set_xlim(tried[0] / 1.5, tried[-1] * 1.5)
+        axes.set_xlim(min(tried[0], chosen) / 1.5, max(tried[-1], chosen) * 1.5)
         _log_ticks(axes.xaxis, *axes.get_xlim())
         _loss_axis(axes, (low, high))
     return figure
@@ -194,7 +193,10 @@ def loss_ratios(comparisons: Sequence[Comparison]) -> dict[str, list[float]]:
         name: [] for name in entrants[0] if all(name in x for x in entrants)
     }
     for comparison in comparisons:
-        losses = {x.entry.name: x.mean("val_loss") for x in comparison.standings if not x.diverged}
+        sign, score = -1 if comparison.study.maximize else 1, comparison.score_name
+        losses = {
+            x.entry.name: sign * x.mean(score) for x in comparison.standings if not x.diverged
+        }
         best = min((x for name, x in losses.items() if name in ratios), default=0.0)
         for name, found in ratios.items():
             found.append(

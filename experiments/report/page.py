@@ -8,8 +8,8 @@ import jinja2
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from ..analysis import leaderboard, statistics
-from . import figures, tables
+from ..analysis import leaderboard, race, statistics
+from . import figures, tables, wording
 from .comparison import Comparison
 
 
@@ -26,6 +26,6 @@ def render(comparisons: Sequence[Comparison]) -> str:
     with warnings.catch_warnings():
         # The browser draws the text, with fonts of its own.
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        helpers = {"figures": figures, "tables": tables, "inline": _inline}
-        method = {"statistics": statistics, "good_within": leaderboard.GOOD_WITHIN}
+        helpers = {"figures": figures, "tables": tables, "wording": wording, "inline": _inline}
+        method = {"statistics": statistics, "race": race, "good_within": leaderboard.GOOD_WITHIN}
         return template.render(comparisons=comparisons, **helpers, **method)

@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from .comparison import Comparison
+from .wording import counted
 
 MISSING = "–"
 
@@ -27,8 +28,11 @@ def percent(x: float) -> str:
 
 def budget(comparison: Comparison) -> str:
     study = comparison.study
-    counts = {"epoch": study.epochs, "tuning trial": study.trials, "final seed": study.seeds}
-    return ", ".join(f"{n} {noun}{'' if n == 1 else 's'}" for noun, n in counts.items())
+    most = max((row["replicates"] for row in comparison.rows), default=0)
+    replicates = ("" if study.seeds else "up to ") + counted(most, "replicate")
+    return (
+        f"{counted(study.epochs, 'epoch')}, {counted(study.trials, 'tuning trial')}, {replicates}"
+    )
 
 
 def _gap(row: dict[str, Any]) -> str:
@@ -42,21 +46,27 @@ def _gap(row: dict[str, Any]) -> str:
 def _tuned(row: dict[str, Any]) -> str:
     names = {"learning_rate": ""}
     shown = ", ".join(f"{names.get(name, f'{name} ')}{x:g}" for name, x in row["tuned"].items())
-    return (shown or "as given") + (" (edge)" if row["edge"] else "")
+    rate = row["hyperparameters"].get("learning_rate")
+    untuned = f"{rate:g} (untuned)" if isinstance(rate, float) else "as given"
+    return (shown or untuned) + (" (edge)" if row["edge"] else "")
 
 
 def quality(comparison: Comparison) -> list[dict[str, str]]:
     """Who won, with what settings, and how sure that is."""
-    metric, seeds = comparison.study.metric, comparison.study.seeds
+    study = comparison.study
+    beside = study.metric if study.ranks_by == "loss" else study.ranks_by
     return [
         {
             "contender": row["contender"],
-            "verdict": f"diverged {row['diverged']}/{seeds}" if row["diverged"] else row["verdict"],
-            "val loss": number(row["val_loss"]),
-            "gap (95% interval)": _gap(row),
+            "verdict": f"diverged {row['diverged']}/{row['replicates']}"
+            if row["diverged"]
+            else row["verdict"],
+            f"val {study.ranks_by}": number(row["score"]),
+            "behind (interval)": _gap(row),
+            "replicates": str(row["replicates"]),
             "test loss": number(row["test_loss"]),
-            **({f"test {metric}": number(row[f"test_{metric}"], 3)} if metric else {}),
-            "tuned rate": _tuned(row),
+            **({f"test {beside}": number(row[f"test_{beside}"], 3)} if beside else {}),
+            "rate": _tuned(row),
         }
         for row in comparison.rows
     ]
@@ -71,9 +81,9 @@ def effort(comparison: Comparison) -> list[dict[str, str]]:
             "examples": number(row["examples_to_target"]),
             "seconds": number(row["seconds_to_target"], 2),
             "good rates": _range(row["good_rates"]),
-            "untuned val loss": "diverged"
+            f"untuned val {comparison.study.ranks_by}": "diverged"
             if row["default_diverged"]
-            else number(row["default_val_loss"]),
+            else number(row["default_score"]),
         }
         for row in comparison.rows
     ]

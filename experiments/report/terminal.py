@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 
 from ..records import Run
-from . import tables
+from . import tables, wording
 from .comparison import Comparison
 
 _STYLES = {"best": "bold green", "worse": "dim"}
@@ -37,10 +37,12 @@ def show(comparison: Comparison, console: Console) -> None:
         console.print(f"{name} failed. {error}", style="red")
     for caveat in comparison.caveats:
         console.print(caveat, style="yellow")
-    console.print("Intervals cover the luck of the seeds, not of the data split or of tuning.")
+    console.print(wording.coverage(comparison))
     console.print(f"Report: {comparison.report}", soft_wrap=True)
     console.print(f"\n{comparison.verdict}", style="bold")
-    if comparison.paste_line:
+    if expected := wording.expectation(comparison):
+        console.print(expected)
+    if comparison.paste_line and not wording.says_keep(comparison):
         console.print(comparison.paste_line, soft_wrap=True)
 
 

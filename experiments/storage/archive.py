@@ -1,7 +1,8 @@
-"""A problem's comparisons in MLflow, as a whole: starting over, concluding and reading back."""
+"""A problem's comparisons in MLflow, as a whole: starting over, publishing and reading back."""
 
 import dataclasses
 import json
+import math
 import time
 import uuid
 from collections.abc import Iterable
@@ -33,9 +34,9 @@ def close_half_written(store: Client, experiment: str) -> None:
                 store.end(run.info.run_id, "KILLED")
 
 
-def conclude(store: Client, experiment: str, study: Study) -> None:
+def publish(store: Client, experiment: str, study: Study) -> None:
     """Make this the comparison that `kopt report` and `kopt ui` show."""
-    manifest = {"format": codec.FORMAT, "time": time.time(), "study": dataclasses.asdict(study)}
+    manifest = {"format": study.format, "time": time.time(), "study": dataclasses.asdict(study)}
     text = json.dumps(manifest, ensure_ascii=False, separators=(",", ":"))
     store.tag_experiment(experiment, "kopt.latest", text)
     store.tag_experiment(experiment, view.TAG, view.state(study))
@@ -54,7 +55,7 @@ def latest(store: Client, problems: Iterable[str] = ()) -> list[tuple[str, Study
         if "kopt.latest" in tags
     }
     if not found:
-        raise KoptError("This store holds no finished comparison. Run `kopt compare` first.")
+        raise KoptError("This store holds no comparison. Run `kopt compare` first.")
     codec.check_format(max(manifest["format"] for _, manifest in found.values()))
     chosen = []
     for problem in problems:
@@ -64,19 +65,26 @@ def latest(store: Client, problems: Iterable[str] = ()) -> list[tuple[str, Study
         if chosen[-1] is None:
             raise unknown("compared problem", problem, found)
     names = dict.fromkeys(chosen) or sorted(found, key=lambda x: -found[x][1]["time"])
-    return [(found[x][0], Study(**found[x][1]["study"])) for x in names if x]
+    return [
+        (at, Study(**{"format": x["format"]} | x["study"]))
+        for at, x in (found[name] for name in names if name)
+    ]
 
 
 def runs_of(store: Client, experiment: str, study: Study) -> list[Run]:
-    """A comparison's runs, from the store alone."""
+    """A comparison's runs, from the store alone, with the last point of each curve."""
+    condition = f"params.study = '{study.key}'"
+    if study.format > 1:
+        condition += f" and tags.`{codec.membership(study)}` = 'true'"
     runs: dict[str, Run] = {}
-    for stored in store.runs(experiment, f"params.study = '{study.key}'"):
+    for stored in store.runs(experiment, condition):
         if stored.info.status in ("FINISHED", "FAILED"):
             run = codec.decode(stored)
             is_new = run.key not in runs or runs[run.key].result.error
-            if is_new and run.entry.key in study.contenders and run.trial.seed <= study.seeds:
+            if (
+                is_new
+                and run.entry.key in study.contenders
+                and run.trial.seed <= (study.seeds or math.inf)
+            ):
                 runs[run.key] = run
-    return [
-        run if run.trial.phase != "final" or run.result.error else with_curves(store, run)
-        for run in runs.values()
-    ]
+    return list(runs.values())

@@ -8,11 +8,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ..errors import KoptError
-from ..records import Entry, Result, Run, Study, Trial, metric_name
-from . import view
+from ..records import FORMAT, Entry, Result, Run, Study, Trial, metric_name
 from .client import Point
 
-FORMAT = 1
 _OWN_PARAMS = ("optimizer", "contender", "study", "seed", "batch_size", "schedule", "epochs")
 _FACTS = ("compiled_as", "timing", "version.")
 
@@ -33,6 +31,11 @@ def _literal(text: str) -> Any:
 def as_stored(hyperparameters: Mapping[str, Any]) -> dict[str, Any]:
     """What is read back once these have been logged."""
     return {k: _literal(str(x)) for k, x in sorted(hyperparameters.items()) if k not in _OWN_PARAMS}
+
+
+def membership(study: Study) -> str:
+    """The tag of the runs that a comparison has used. A run can be in several."""
+    return f"kopt.in.{study.comparison}"
 
 
 def check_format(version: int) -> None:
@@ -74,7 +77,7 @@ def encode(
         "kopt.contender": entry.key,
         "kopt.tuned": json.dumps(trial.tuned),
         "kopt.code": run.code,
-        **view.run_tags(study, entry),
+        membership(study): "true",
         **result.facts,
         **({"error": result.error} if result.error else {}),
     }

@@ -8,6 +8,8 @@ import json
 from ..records import Entry, Study
 
 TAG = "mlflow.sharedViewState.kopt"
+MOST_RUNS = 100
+"""The page loads no more, and a chart leaves out the rest without a word."""
 
 
 # Places in MLflow's palette of 29 colours, the most distinct first.
@@ -60,7 +62,7 @@ def state(study: Study) -> str:
     ]
     section = {
         "uuid": "kopt",
-        "name": "Final runs: mean and range over seeds",
+        "name": "Final runs: mean and range over replicates",
         "display": True,
         "isReordered": False,
         "columns": 1,

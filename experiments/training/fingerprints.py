@@ -46,6 +46,8 @@ def of_problem(trainer: Trainer) -> str | None:
         return None
     splits = trainer.problem.train, trainer.problem.validation, trainer.problem.test
     data = [split and split.fingerprint for split in splits]
+    if pool := trainer.problem.pool:
+        data += [pool.source, hash_arrays([pool.resampler.units])]
     # Names decide routing and exclusions. Keras numbers them by how many layers it has made.
     paths = [re.sub(r"_\d+(?=/|$)", "", v.path) for v in trainer.model.trainable_variables]
     weights = hash_arrays(map(ops.convert_to_numpy, trainer.first_values(0)))
@@ -55,14 +57,14 @@ def of_problem(trainer: Trainer) -> str | None:
 def of_contender(contender: Contender, trainer: Trainer) -> str:
     spec, hyperparameters = contender.spec, contender.hyperparameters({})
     settings = [contender.name, contender.batch_size, contender.schedule, hyperparameters]
-    if not (spec.is_users or callable(spec.given.get("learning_rate"))):
+    if not (spec.is_users or spec.has_schedule):
         return digest(settings)
     sources = []
     for kind in (*spec.kind.__mro__, *(spec.inner.kind.__mro__ if spec.inner else ())):
         with contextlib.suppress(OSError, TypeError):
             sources.append(inspect.getsource(kind))
     try:
-        traced = trainer.runner.describe_update(spec.make({}))
+        traced = trainer.runner.describe_update(spec)
     except Exception:
         # The contender's first trial meets the same error, and reports it.
         traced = None

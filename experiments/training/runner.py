@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from ..contenders.contender import Contender
+from ..contenders.specs import OptimizerSpec
 from ..records import Trial
 
 
@@ -32,11 +33,13 @@ class Runner(Protocol):
     def evaluate(self, split: Any) -> dict[str, float]:
         """The loss and the metrics."""
 
-    def start(self, contender: Contender, trial: Trial, saved: bool) -> tuple[Training, float]:
+    def start(
+        self, contender: Contender, trial: Trial, split: Any, saved: bool
+    ) -> tuple[Training, float]:
         """A new optimizer, and the seconds spent compiling. A `saved` one holds its schedule."""
 
     def describe_steps(self) -> list[Any] | None:
         """All that the model's steps compute, to be hashed; None if that can't be told."""
 
-    def describe_update(self, optimizer: Any) -> str | None:
+    def describe_update(self, spec: OptimizerSpec) -> str | None:
         """The same for an optimizer's step."""

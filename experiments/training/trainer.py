@@ -10,14 +10,16 @@ from keras import ops
 
 from kopt.backend import backend
 from kopt.backend.keras_internals import all_layers, record_optimizer
+from kopt.hooks import chosen_optimizer
 
 from ..contenders.contender import Contender
-from ..errors import KoptError, describe
+from ..contenders.current import current_spec
+from ..errors import KoptError, OutOfTimeError, describe
 from ..files import replacing
 from ..problems.problem import Problem
-from ..records import Result, Trial, has_diverged, metric_name
+from ..records import Result, Trial, has_diverged
 from ..seeding import private_layer_seeds, untouched_random_state
-from . import probes
+from . import metrics, probes
 from .runner import Runner
 
 _CACHED_BYTES = 2**28
@@ -41,7 +43,10 @@ class Trainer:
         self.problem, self._sample = problem, problem.train.first_batch()
         with untouched_random_state():
             self.model = self._build(0)
+        chosen = chosen_optimizer(self.model)
+        self.current = None if chosen is None else current_spec(chosen)
         self.runner = _runner(self.model, problem)
+        self.metrics = metrics.of(self.model)
         self._first = {0: _values(self.model)}
         self._before: dict[int, dict[str, float]] = {}
 
@@ -63,13 +68,6 @@ class Trainer:
             raise KoptError(f"Building the model failed. {describe(error)}") from error
         return model
 
-    @property
-    def metric(self) -> str | None:
-        """The model's first metric that isn't a loss."""
-        results = self.model.get_metrics_result().items()
-        names = [name for name, x in results if not name.endswith("loss") and x.shape == ()]
-        return metric_name(names[0]) if names else None
-
     def first_values(self, seed: int) -> list[Any]:
         """A seed's weights and random state. They come from a new model, as initializers repeat."""
         if seed not in self._first:
@@ -85,15 +83,33 @@ class Trainer:
         return self._first[seed]
 
     def _evaluate(self, split: Any, prefix: str) -> dict[str, float]:
-        return {f"{prefix}_{name}": x for name, x in self.runner.evaluate(split).items()}
+        return self._renamed(
+            {f"{prefix}_{name}": x for name, x in self.runner.evaluate(split).items()}
+        )
 
-    def run(self, contender: Contender, trial: Trial, save: Path | None = None) -> Result:
-        """Train once. An exception that belongs to the contender becomes the result's `error`."""
+    def _renamed(self, row: dict[str, float]) -> dict[str, float]:
+        for metric in self.metrics:
+            for prefix in ("train", "val", "test"):
+                if (key := f"{prefix}_{metric.in_keras}") in row:
+                    row[f"{prefix}_{metric.name}"] = row.pop(key)
+        return row
+
+    def run(
+        self,
+        contender: Contender,
+        trial: Trial,
+        save: Path | None = None,
+        deadline: float = math.inf,
+    ) -> Result:
+        """Train once. An exception that belongs to the contender becomes the result's `error`.
+
+        After the `deadline`, on the clock of `time.monotonic`, no epoch is begun.
+        """
         with untouched_random_state():
             first = self.first_values(trial.seed)
             try:
-                return self._run(contender, trial, first, save)
-            except KoptError:
+                return self._run(contender, trial, first, save, deadline)
+            except (KoptError, OutOfTimeError):
                 raise
             except Exception as error:
                 return Result(contender.hyperparameters(trial.tuned), error=describe(error))
@@ -101,28 +117,38 @@ class Trainer:
                 self.runner.load(self._first[0])
 
     def _run(
-        self, contender: Contender, trial: Trial, first: list[Any], save: Path | None
+        self,
+        contender: Contender,
+        trial: Trial,
+        first: list[Any],
+        save: Path | None,
+        deadline: float,
     ) -> Result:
-        training, compile_seconds = self.runner.start(contender, trial, save is not None)
+        splits = self.problem.splits(trial.seed)
+        training, compile_seconds = self.runner.start(
+            contender, trial, splits.train, save is not None
+        )
         self.runner.load(first)
         nothing_yet = dict.fromkeys(("examples", "updates", "train_seconds"), 0.0)
         rows = [self._untrained(trial.seed) | nothing_yet | {"learning_rate": training.first_rate}]
         diverged, seconds = False, 0.0
         for epoch, train_epoch in enumerate(training.epochs(trial.seed), 1):
+            if time.monotonic() > deadline:
+                raise OutOfTimeError
             start = time.perf_counter()
-            row = train_epoch()
+            row = self._renamed(train_epoch())
             seconds += time.perf_counter() - start
             with training.weights_to_use(keep=epoch == contender.epochs):
-                row |= self._evaluate(self.problem.validation, "val")
-            examples = float(epoch * self.problem.train.examples)
+                row |= self._evaluate(splits.validation, "val")
+            examples = float(epoch * splits.train.examples)
             rows.append(row | {"examples": examples, "train_seconds": seconds})
             if diverged := has_diverged(row):
                 rows[-1]["val_loss"] = math.nan
                 break
         state_bytes = float(probes.state_bytes(training.optimizer))
         summary = {"compile_seconds": compile_seconds, "state_bytes": state_bytes}
-        if trial.sees_test and self.problem.test and not diverged:
-            summary |= self._evaluate(self.problem.test, "test")
+        if trial.sees_test and splits.test and not diverged:
+            summary |= self._evaluate(splits.test, "test")
         if save and not diverged:
             self._save(training.optimizer, save)
         curves = {name: [row[name] for row in rows if name in row] for name in rows[-1]}
@@ -139,7 +165,7 @@ class Trainer:
 
     def _untrained(self, seed: int) -> dict[str, float]:
         if seed not in self._before:
-            train, validation = self.problem.train, self.problem.validation
+            train, validation, _ = self.problem.splits(seed)
             self._before[seed] = self._evaluate(train, "train") | self._evaluate(validation, "val")
             if has_diverged(self._before[seed]):
                 raise KoptError(

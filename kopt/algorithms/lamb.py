@@ -1,6 +1,6 @@
 from ..backend import Tensor
 from ..rates import LearningRate
-from ..rules import Hyperparameters, State, Update, adam_direction, moments, zeros
+from ..rules import Hyperparameters, State, Update, adam_direction, moments, norm, zeros
 from ..settings import FRACTION, number
 from .cautious import MomentumMethod
 from .lars import trust_ratio
@@ -28,4 +28,4 @@ class Lamb(MomentumMethod):
     def rule(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
         new = moments(g, state, h.beta_1, h.beta_2)
         u = adam_direction(new.m, new.v, h.beta_1, h.beta_2, h) + h.weight_decay * w
-        return h.learning_rate * trust_ratio(w, u) * u, new
+        return h.learning_rate * trust_ratio(norm(w), norm(u)) * u, new

@@ -2,14 +2,15 @@ from keras import ops
 
 from ..backend import Tensor
 from ..rates import LearningRate
-from ..rules import Hyperparameters, State, Update, norm, zeros
+from ..rules import Hyperparameters, State, Update, norm, wide_norm, zeros
 from ..settings import FRACTION, POSITIVE, flag, number
 from .cautious import MomentumMethod
 
 
-def trust_ratio(w: Tensor, u: Tensor, coefficient: Tensor = 1.0, epsilon: Tensor = 0.0) -> Tensor:
+def trust_ratio(
+    w_norm: Tensor, u_norm: Tensor, coefficient: Tensor = 1.0, epsilon: Tensor = 0.0
+) -> Tensor:
     """c ‖w‖ / (‖u‖ + ε); or 1 if either norm is 0, so that a zero bias can start to move."""
-    w_norm, u_norm = norm(w), norm(u)
     trust = coefficient * w_norm / (u_norm + epsilon)
     return ops.where((w_norm > 0) & (u_norm > 0), trust, ops.ones_like(trust))
 
@@ -40,6 +41,7 @@ class LARS(MomentumMethod):
 
     def rule(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
         u = g + h.weight_decay * w
-        step = h.learning_rate * trust_ratio(w, u, h.trust_coefficient, h.epsilon) * u
+        trust = trust_ratio(norm(w), wide_norm(u), h.trust_coefficient, h.epsilon)
+        step = h.learning_rate * trust * u
         v = h.momentum * state.v + step
         return h.momentum * v + step if self.nesterov else v, State(v=v)

@@ -17,8 +17,8 @@ from ..rules import (
     lerp,
     moments,
     nesterov_average,
-    norm,
     ratio,
+    wide_norm,
     zeros,
 )
 from ..settings import FRACTION, POSITIVE, flag, number, patterns, size
@@ -118,7 +118,7 @@ class Muon(MomentumMethod):
     def _orthogonalize(self, x: Tensor, h: Hyperparameters) -> Tensor:
         if x.shape[0] > x.shape[1]:
             return transpose(self._orthogonalize(transpose(x), h))
-        x = ratio(x, norm(x) + h.epsilon)
+        x = ratio(x, wide_norm(x) + h.epsilon)
         for _ in range(self.ns_steps):
             gram = x @ transpose(x)
             x = h.muon_a * x + (h.muon_b * gram + h.muon_c * (gram @ gram)) @ x

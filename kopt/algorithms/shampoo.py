@@ -13,7 +13,6 @@ from ..rules import (
     adam_direction,
     lerp,
     moments,
-    norm,
     ratio,
     zeros,
 )
@@ -93,7 +92,7 @@ class Shampoo(MomentumMethod):
 
 
 def _length(blocks: Tensor) -> Tensor:
-    return norm(blocks, axes=(-2, -1))
+    return ops.sqrt(ops.sum(blocks * blocks, axis=(-2, -1), keepdims=True))
 
 
 def _refresh(factor: Tensor, root: Tensor, degree: int, h: Hyperparameters) -> Tensor:

@@ -132,8 +132,25 @@ def without_missing(optimizer: Optimizer, gradients: Any, variables: Any) -> tup
     return optimizer._overwrite_variables_directly_with_gradients(*present)
 
 
+def copy_exclusions(source: Optimizer, target: Optimizer) -> None:
+    """Those of Keras's optimizers from weight decay, which are in no config."""
+    vars(target).update(
+        {k: x for k, x in vars(source).items() if k.startswith("_exclude_from_weight")}
+    )
+
+
 def all_layers(model: keras.Model) -> list[keras.Layer]:
     return list(model._flatten_layers())
+
+
+def metric_directions(model: keras.Model) -> dict[keras.Metric, bool | None]:
+    """For each of a model's metrics, whether higher is better, if Keras knows."""
+    metrics = [inner for x in model.metrics for inner in getattr(x, "metrics", None) or [x]]
+    directions = {"up": True, "down": False}
+    return {
+        x: directions.get(getattr(x, "_direction", ""), False if x.name.endswith("loss") else None)
+        for x in metrics
+    }
 
 
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:

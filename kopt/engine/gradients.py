@@ -6,8 +6,8 @@ from typing import Any
 
 from keras import ops
 
-from ..backend import Rows, Tensor, dtype_of, working_dtype
-from ..rules import Hyperparameters, norm
+from ..backend import Rows, Tensor, backend, dtype_of, working_dtype
+from ..rules import Hyperparameters, norm, wide_norm
 
 Gradients = dict[int, Any]
 """A tensor or `Rows` for each position in the optimizer's list of variables."""
@@ -40,13 +40,24 @@ def unscale(gradients: Gradients, h: Hyperparameters) -> Gradients:
 def clip(gradients: Gradients, h: Hyperparameters) -> Gradients:
     if h.clipvalue is not None:
         gradients = _map(lambda g, limit: ops.clip(g, -limit, limit), gradients, h.clipvalue)
-    if h.clipnorm is not None:
-        gradients = _map(lambda g, limit: g * _shrink(norm(g), limit), gradients, h.clipnorm)
+    if h.clipnorm is not None and gradients:
+        factors = ops.unstack(_shrink(_norms(gradients, dtype_of(h.t)), h.clipnorm))
+        pairs = zip(gradients.items(), factors, strict=True)
+        gradients = {p: _map(ops.multiply, {p: g}, factor)[p] for (p, g), factor in pairs}
     if h.global_clipnorm is not None and gradients:
-        norms = [ops.cast(norm(_values(g)), dtype_of(h.t)) for g in gradients.values()]
-        factor = _shrink(norm(ops.stack(norms)), h.global_clipnorm)
+        factor = _shrink(wide_norm(_norms(gradients, dtype_of(h.t))), h.global_clipnorm)
         gradients = _map(ops.multiply, gradients, factor)
     return gradients
+
+
+def _norms(gradients: Gradients, dtype: str) -> Tensor:
+    """The slower measure is taken only if a square has overflowed."""
+
+    def measured(length: Callable[[Tensor], Tensor]) -> Tensor:
+        return backend.stack([ops.cast(length(_values(g)), dtype) for g in gradients.values()])
+
+    quick = measured(norm)
+    return ops.cond(ops.any(ops.isinf(quick)), lambda: measured(wide_norm), lambda: quick)
 
 
 def _shrink(length: Tensor, limit: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """`compare` with a real MLflow database: what it logs, and what it reuses."""
 
 import collections
+import functools
 
 import keras
 import numpy as np
@@ -21,27 +22,27 @@ import kopt
 def rebuilt():
     store = Client()
     experiment, study = archive.latest(store)[0]
-    return Comparison(study, archive.runs_of(store, experiment, study))
+    curves = functools.partial(archive.with_curves, store)
+    return Comparison(study, archive.runs_of(store, experiment, study), None, curves)
 
 
 def test_what_is_logged(folder):
     result = compare(tiny(), ["adam(beta_2=0.99)", "keras.SGD"], **QUICK, schedule="cosine")
     runs = logged()
-    assert collections.Counter(r.data.tags["phase"] for r in runs) == {
-        "tune": 4,
-        "final": 4,
-        "default": 4,
-    }
+    phases = collections.Counter(r.data.tags["phase"] for r in runs)
+    assert (phases["tune"], phases["final"], set(phases)) == (
+        4,
+        4,
+        {"tune", "final", "default", "race"},
+    )
     assert {r.info.status for r in runs} == {"FINISHED"} and len(
         {r.data.params["study"] for r in runs}
     ) == 1
     for run in runs:
-        is_final = run.data.tags["phase"] == "final"
-        assert ("test_loss" in run.data.metrics) == is_final
-        assert (run.data.params["seed"] == "0") == (run.data.tags["phase"] == "tune")
+        assert ("test_loss" in run.data.metrics) == (run.data.params["seed"] != "0")
         assert not {"mlflow.user", "mlflow.source.name", "mlflow.parentRunId"} & set(run.data.tags)
     (default,) = logged(
-        condition="tags.phase = 'default' and params.seed = '1' and params.beta_2 = '0.99'"
+        condition="tags.`kopt.tuned` = '{}' and params.seed = '1' and params.beta_2 = '0.99'"
     )
     typed = {
         "optimizer": "adam(beta_2=0.99)",
@@ -56,6 +57,8 @@ def test_what_is_logged(folder):
         "val_loss",
         "train_mae",
         "val_mae",
+        "test_loss",
+        "test_mae",
         "learning_rate",
         "grad_norm",
         "update_norm",
@@ -74,10 +77,8 @@ def test_what_is_logged(folder):
 
     for row in result.rows:
         own = [r.data for r in runs if r.data.params["contender"] == row["contender"]]
-        chosen = min(
-            (r for r in own if r.tags["phase"] == "tune"), key=lambda r: r.metrics["val_loss"]
-        )
-        assert row["hyperparameters"]["learning_rate"] == float(chosen.params["learning_rate"])
+        (rate,) = {r.params["learning_rate"] for r in own if r.tags["phase"] == "final"}
+        assert row["hyperparameters"]["learning_rate"] == float(rate)
         assert row["val_loss"] == pytest.approx(
             np.mean([r.metrics["val_loss"] for r in own if r.tags["phase"] == "final"])
         )
@@ -86,18 +87,10 @@ def test_what_is_logged(folder):
         result.report.name
     ]
 
-    model = regressor()
-    exec(result.paste_line, {"model": model, "kopt": kopt, "keras": keras})
-    assert (
-        model.optimizer.get_config()["learning_rate"]
-        == result.best_optimizer().get_config()["learning_rate"]
-    )
-    assert model.optimizer.get_config()["learning_rate"]["config"]["decay_steps"] == 6
-
 
 def test_only_what_is_missing_is_run(folder, monkeypatch):
     trained, run = [], Trainer.run
-    monkeypatch.setattr(Trainer, "run", lambda *a: trained.append(a) or run(*a))
+    monkeypatch.setattr(Trainer, "run", lambda *a, **k: trained.append(a) or run(*a, **k))
 
     def added(optimizers, **options):
         before = len(trained), len(logged())
@@ -106,15 +99,18 @@ def test_only_what_is_missing_is_run(folder, monkeypatch):
         return result, (len(trained) - before[0], len(logged()) - before[1])
 
     first, counts = added("sgd")
-    assert counts == (6, 6)
+    whole = counts
+    assert whole[0] == whole[1] > 6
     again, counts = added("sgd")
     assert counts == (0, 0) and again.to_json() == first.to_json()
-    assert added(["sgd", "adam"], seeds=3)[1] == (10, 10)
+    added(["sgd", "adam"], seeds=3)
+    assert {x[2].seed for x in trained[whole[0] :] if x[1].name == "sgd" and not x[2].tuned} <= {3}
+    assert added("sgd", metric="mae")[0].study.key == first.study.key
     assert losses(added("sgd")[0].rows) == losses(first.rows)
-    larger, counts = added("sgd", trials=3)
-    assert counts[0] in (1, 3) and counts[1] == 7 and larger.study.key != first.study.key
+    larger, counts = added("sgd", trials=6)
+    assert 0 < counts[0] < counts[1] and larger.study.key != first.study.key
     fresh, counts = added("sgd", fresh=True)
-    assert counts == (6, 6) and losses(fresh.rows) == losses(first.rows)
+    assert counts == whole and losses(fresh.rows) == losses(first.rows)
     assert added("sgd")[0].study.key == fresh.study.key != first.study.key
 
     moved = folder.rename(folder.with_name("moved #1"))
@@ -165,9 +161,9 @@ def test_where_kopt_cannot_tell_it_reuses_nothing(folder):
         return tf.ensure_shape(tf.py_function(tf.tanh, [x], "float32"), (None, 8))
 
     problem = tiny(lambda: regressor(layers.Lambda(in_python, output_shape=(8,))))
-    for total in (6, 12):
+    for total in (3, 6):
         with pytest.warns(UserWarning, match="no earlier trial is reused"):
-            compare(problem, "sgd", **QUICK)
+            compare(problem, "sgd(learning_rate=0.1)", **QUICK)
         assert len(logged()) == total
 
 
@@ -180,9 +176,9 @@ def test_a_shuffled_stream_resumes_until_its_contents_change(folder):
     problem, totals = Problem(regressor, stream, stream, name="tiny"), []
     for change in (0, 0, 1):
         x[0, 0] += change
-        result = compare(problem, "sgd", **QUICK)
+        result = compare(problem, "sgd(learning_rate=0.1)", **QUICK)
         totals.append(len(logged()))
-    assert totals == [6, 6, 12] and result.to_json()["leaderboard"][0]["test_loss"] is None
+    assert totals == [3, 3, 6] and result.to_json()["leaderboard"][0]["test_loss"] is None
 
 
 def test_the_resume_key_covers_all_code_that_a_result_depends_on():
@@ -219,15 +215,15 @@ def test_an_exception_and_a_divergence_are_recorded_while_the_others_finish(fold
     assert len(logged(condition="attributes.status = 'FAILED'")) == 1
     assert [
         np.isnan(r.data.metrics["val_loss"]) for r in logged(condition="tags.diverged = 'true'")
-    ] == [True] * 4
+    ] == [True] * 3
 
 
 def test_a_deleted_experiment_and_a_name_with_quotes(folder):
     name = 'it\'s "50%" <b>'
-    compare(tiny(name=name), "sgd", **QUICK)
+    compare(tiny(name=name), "sgd(learning_rate=0.1)", **QUICK)
     client().delete_experiment(client().get_experiment_by_name(f"kopt/{name}").experiment_id)
-    compare(tiny(name=name), "sgd", **QUICK)
-    assert len(logged(name)) == 6 and rebuilt().study.problem == name
+    compare(tiny(name=name), "sgd(learning_rate=0.1)", **QUICK)
+    assert len(logged(name)) == 3 and rebuilt().study.problem == name
 
 
 def test_an_old_file_store_is_explained(tmp_path):
@@ -242,6 +238,9 @@ def test_an_old_file_store_is_explained(tmp_path):
     [
         ({"trials": 0}, "trials must be"),
         ({"seeds": 2.5}, "seeds must be"),
+        ({"budget": "soon"}, "budget as a time"),
+        ({"metric": "mea"}, "Did you mean mae"),
+        ({"metric": "mae:up"}, "mae:max or mae:min"),
         ({"batch_size": "half"}, "batch size"),
         ({"schedule": "cosin"}, "Did you mean cosine"),
         ({"space": {"lerning_rate": (1, 2)}}, "Did you mean learning_rate"),

@@ -18,18 +18,25 @@ def run(*arguments):
 
 def test_it_reports_the_same_leaderboard(release):
     then, now = json.loads((release / "leaderboard.json").read_text()), run("report", "--json")
-    assert now | {"report": None} == then
+    # How a gap is judged has changed since. What was measured and chosen has not.
+    judged = {"verdict", "gap", "gap_low", "gap_high", "edge"}
+    for ours, theirs in zip(now["leaderboard"], then["leaderboard"], strict=True):
+        assert all(ours[key] == theirs[key] for key in theirs.keys() - judged)
+        assert ours["gap"] == pytest.approx(theirs["gap"])
+    assert (now["use"], now["finished"], now["leaderboard"][0]["verdict"]) == (
+        then["use"],
+        True,
+        "best",
+    )
+    assert "holds for this one validation set" in now["verdict"]
     assert "Leaderboard" in (release / now["report"]).read_text()
 
 
 @pytest.mark.filterwarnings("ignore:The store has been moved")
 def test_the_same_command_carries_on_in_it_and_loses_nothing(release):
-    then = json.loads((release / "leaderboard.json").read_text())["leaderboard"]
     old = {x.info.run_id: repr(x.to_dictionary()) for x in logged("diabetes")}
-    for ours, theirs in zip(run(*record.COMPARE)["leaderboard"], then, strict=True):
-        assert (ours["code"], ours["verdict"]) == (theirs["code"], theirs["verdict"])
-        assert ours["diverged"] or ours["val_loss"] == pytest.approx(theirs["val_loss"], rel=1e-4)
+    assert [row["replicates"] for row in run(*record.COMPARE)["leaderboard"]] == [3] * 3
     total = len(logged("diabetes"))
     run(*record.COMPARE)
     now = {x.info.run_id: repr(x.to_dictionary()) for x in logged("diabetes")}
-    assert len(now) == total and all(now[key] == old[key] for key in old)
+    assert len(now) == total > len(old) and all(now[key] == old[key] for key in old)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 
 from kopt.experiments.execution import driver
 from kopt.experiments.records import Entry, Result, Run, digest
@@ -25,11 +26,23 @@ class FormulaWorker:
         self.loss, self.trained = loss, []
 
     def submit(self, contender, trial):
-        self.trained.append(contender)
+        self.trained.append((contender, trial))
         try:
-            return driver.finished(Result(curves={"val_loss": [self.loss(contender, trial)]}))
+            loss = self.loss(contender, trial)
         except ArithmeticError as error:
             return driver.finished(Result(error=repr(error)))
+        curves = {"val_loss": [9.0, loss], "val_auc": [0.5, loss / 10]}
+        curves |= {unit: [0, 1] for unit in ("updates", "examples", "train_seconds")}
+        rate = {"learning_rate": 1e-3} | dict(trial.tuned)
+        return driver.finished(Result(rate, curves, diverged=loss == math.inf))
+
+
+class Unobserved:
+    def on_round(self, asked):
+        pass
+
+    def on_run(self, run, seconds):
+        pass
 
 
 def planned(name, trial):
@@ -39,6 +52,6 @@ def planned(name, trial):
 
 def carry_out(protocol, workers, storage=None):
     runs = {name: functools.partial(planned, name) for name in protocol.samplers}
-    return driver.carry_out(
-        protocol.ask, runs, workers, storage or MemoryStorage(), lambda *_: None
-    )
+    study = driver.Driver(runs, storage or MemoryStorage())
+    study.run(protocol.ask, workers, Unobserved())
+    return [run for own in study.history.values() for run in own]

@@ -36,8 +36,9 @@ def comparison(
             Run("", entry, Trial("tune", 0, {"learning_rate": r}), result(x), "") for r, x in tuning
         ]
         for seed, loss in enumerate(losses, 1):
-            runs.append(Run("", entry, Trial("final", seed, chosen), result(loss), f"{name}()"))
-            runs.append(Run("", entry, Trial("default", seed, {}), result(3.0), ""))
+            runs.append(Run("", entry, Trial("race", seed, chosen), result(loss), f"{name}()"))
+            untuned = result(3.0 + 2 * abs(loss))
+            runs.append(Run("", entry, Trial("race", seed, {}), untuned, f"{name}()"))
     return Comparison(
         Study(problem, problem, EPOCHS, len(tuning), seed, list(final_losses), None, ""), runs
     )

@@ -7,7 +7,8 @@ import numpy as np
 from sklearn import datasets
 
 from ..models import mlp
-from ..problem import Problem, held_out_rows
+from ..problem import Problem
+from ..resampling import Pool, Resampler
 
 
 def _standardize(x: np.ndarray, train: np.ndarray, axis: int | None = 0) -> np.ndarray:
@@ -15,12 +16,14 @@ def _standardize(x: np.ndarray, train: np.ndarray, axis: int | None = 0) -> np.n
 
 
 def _problem(data: Any, width: int, classes: int | None, axis: int | None = 0) -> Problem:
-    rows = held_out_rows(len(data.data))
-    x = _standardize(data.data, rows[0], axis)
-    y = data.target if classes else _standardize(data.target, rows[0])
-    y = y if classes and classes > 2 else y[:, None].astype("float32")
-    build = functools.partial(mlp, x.shape[1], (width,), classes)
-    return Problem(build, *((x[split], y[split]) for split in rows))
+    def prepare(train: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        y = data.target if classes else _standardize(data.target, train)
+        y = y if classes and classes > 2 else y[:, None].astype("float32")
+        return _standardize(data.data, train, axis), y
+
+    resampler = Resampler(len(data.data), data.target if classes else None)
+    build = functools.partial(mlp, data.data.shape[1], (width,), classes)
+    return Problem(build, Pool(resampler, prepare))
 
 
 def digits() -> Problem:

@@ -12,7 +12,8 @@ from keras import layers
 from ...files import replacing
 from ...seeding import untouched_random_state
 from ..models import compiled
-from ..problem import Problem, held_out_rows
+from ..problem import Problem
+from ..resampling import Resampler
 
 LENGTH, CLASSES = 40, 10
 
@@ -61,7 +62,7 @@ def build(kind: str) -> keras.Model:
 
 def problem(kind: str) -> Problem:
     data = arrays()
-    train, validation = held_out_rows(len(data["x"]), splits=1)
+    train, validation = Resampler(len(data["x"]), data["y"], with_test=False).draw(0)
     # The package scales by all 5,000 examples; scale again by the training split alone.
     mean, deviation = data["x"][train].mean(), data["x"][train].std()
     x, x_test = (data["x"] - mean) / deviation, (data["x_test"] - mean) / deviation

@@ -8,6 +8,7 @@ from keras import layers, ops
 
 from ..models import mlp
 from ..problem import Problem
+from ..resampling import Pool, Resampler
 
 CONDITION_NUMBER = 100
 VOCABULARY, TOKENS = 2000, 8
@@ -15,16 +16,19 @@ VOCABULARY, TOKENS = 2000, 8
 
 def linear() -> Problem:
     """Y = XW + b + e. The Hessian of the training loss has exactly `CONDITION_NUMBER`."""
-    rng, features, train = np.random.default_rng(0), 20, 1024
-    x = rng.normal(size=(train + 2 * 256, features))
-    # Whiten the training inputs, then stretch them. The bias has the largest curvature, 1.
-    x -= x[:train].mean(0)
-    x = x @ np.linalg.inv(np.linalg.cholesky(x[:train].T @ x[:train] / train)).T
+    rng, examples, features = np.random.default_rng(0), 1500, 20
+    raw, noise = rng.normal(size=(examples, features)), rng.normal(0, 0.1, (examples, 1))
     rotation = np.linalg.qr(rng.normal(size=(features, features)))[0]
-    x = x * np.sqrt(np.geomspace(1, 1 / CONDITION_NUMBER, features)) @ rotation
-    y = x @ rng.normal(size=(features, 1)) + 0.5 + rng.normal(0, 0.1, (len(x), 1))
-    splits = zip(*(np.split(a, [train, train + 256]) for a in (x, y)), strict=True)
-    return Problem(functools.partial(mlp, features, (), None), *splits)
+    weights = rng.normal(size=(features, 1))
+
+    def prepare(train: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        # Whiten the training inputs, then stretch them. The bias has the largest curvature, 1.
+        x = raw - raw[train].mean(0)
+        x = x @ np.linalg.inv(np.linalg.cholesky(x[train].T @ x[train] / len(train))).T
+        x = x * np.sqrt(np.geomspace(1, 1 / CONDITION_NUMBER, features)) @ rotation
+        return x, x @ weights + 0.5 + noise
+
+    return Problem(functools.partial(mlp, features, (), None), Pool(Resampler(examples), prepare))
 
 
 def _bag_of_tokens() -> keras.Model:

@@ -9,7 +9,9 @@ import pandas as pd
 
 from ...errors import KoptError, unknown
 from ..models import mlp
-from ..problem import Problem, held_out_rows
+from ..problem import Problem
+from ..resampling import Pool, Resampler
+from ..splits import hash_arrays
 from . import columns, features, reading
 
 MIN_ROWS, MAX_CLASSES, MAX_NUMBERS = 20, 1000, 10**9
@@ -35,22 +37,35 @@ def problem(
         raise KoptError(
             f"{path.name} has {len(labels)} rows with a {target!r}; at least {MIN_ROWS} are needed."
         )
-    rows = held_out_rows(len(labels))
-    y, classes = _targets(labels, task and task.lower(), rows[0])
+    y, classes = _targets(labels, task and task.lower())
+    resampler = Resampler(len(y), y.ravel() if classes else None)
+    seen = resampler.seen
+    if len(np.unique(y[seen])) < 2:
+        raise KoptError(
+            f"{target!r} has a single value outside the test rows: "
+            "one class leaves nothing to predict."
+        )
 
-    left_out = {name: reason for name in table if (reason := _unusable(table[name], rows[0]))}
+    left_out = {name: reason for name in table if (reason := _unusable(table[name], seen))}
     used = sorted((name for name in table if name not in left_out), key=str.casefold)
     if not used:
         raise KoptError(
             f"{path.name} has no column to predict {target!r} from. Left out: {left_out}"
         )
-    encoders = {name: features.encoder(table[name].iloc[rows[0]]) for name in used}
-    width = sum(encode(table[name].iloc[:1]).shape[1] for name, encode in encoders.items())
+
+    def encode(train: np.ndarray, rows: slice) -> np.ndarray:
+        encoders = {x: features.encoder(table[x].iloc[train], table[x].iloc[seen]) for x in used}
+        return np.hstack([encoders[x](table[x].iloc[rows]) for x in used], dtype="float32")
+
+    def prepare(train: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        targets = y if classes else (y - y[train].mean()) / (y[train].std() or 1.0)
+        return encode(train, slice(None)), targets
+
+    width = encode(seen, slice(1)).shape[1]
     if width * len(y) > MAX_NUMBERS:
         raise KoptError(
             f"{len(y):,} rows of {width:,} features are over the limit of {MAX_NUMBERS:,} numbers."
         )
-    x = np.hstack([encode(table[name]) for name, encode in encoders.items()], dtype="float32")
 
     kinds: dict[str, list[str]] = {}
     for name in used:
@@ -68,7 +83,7 @@ def problem(
         notes.append(f"Rows left out for a missing target: {np.sum(~known):,}.")
     return Problem(
         functools.partial(mlp, width, (64, 64), classes),
-        *((x[split], y[split]) for split in rows),
+        Pool(resampler, prepare, hash_arrays(pd.factorize(table[name])[0] for name in used)),
         name=path.stem,
         notes=tuple(notes),
         # About a thousand updates in an epoch at most, so that a large table stays quick.
@@ -80,16 +95,12 @@ def _some(names: list[str]) -> str:
     return ", ".join(names[:30]) + (f" and {len(names) - 30} more" if len(names) > 30 else "")
 
 
-def _targets(
-    labels: pd.Series, task: str | None, train: np.ndarray
-) -> tuple[np.ndarray, int | None]:
+def _targets(labels: pd.Series, task: str | None) -> tuple[np.ndarray, int | None]:
     """The targets, and the number of classes if they are classes."""
     name, kind, distinct = labels.name, columns.kind(labels), labels.nunique()
-    if labels.iloc[train].nunique() < 2:
-        where = "" if distinct < 2 else " in the training rows"
+    if distinct < 2:
         raise KoptError(
-            f"{name!r} has a single value{where}, {labels.iloc[train[0]]}: "
-            "one class leaves nothing to predict."
+            f"{name!r} has a single value, {labels.iloc[0]}: one class leaves nothing to predict."
         )
     is_few = (
         kind == "numeric"
@@ -102,8 +113,7 @@ def _targets(
             raise KoptError(
                 f"Regression needs numbers, but {name!r} holds values such as {labels.iloc[0]!r}."
             )
-        values = labels.to_numpy("float64")[:, None]
-        return (values - values[train].mean()) / values[train].std(), None
+        return labels.to_numpy("float64")[:, None], None
     if distinct > min(MAX_CLASSES, len(labels) / 2):
         raise KoptError(
             f"{name!r} has {distinct:,} classes in {len(labels):,} rows. "
@@ -113,9 +123,9 @@ def _targets(
     return codes[:, None].astype("float32") if distinct == 2 else codes, distinct
 
 
-def _unusable(column: pd.Series, train: np.ndarray) -> str | None:
+def _unusable(column: pd.Series, seen: np.ndarray) -> str | None:
     values, kind = column.dropna(), columns.kind(column)
-    if column.iloc[train].nunique(dropna=False) < 2:
+    if column.iloc[seen].nunique(dropna=False) < 2:
         return "constant" if len(values) else "empty"
     if kind == "date" or (kind == "numeric" and (values % 1 != 0).any()):
         return None

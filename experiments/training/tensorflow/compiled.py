@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import itertools
+import math
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -10,13 +12,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from kopt.backend.keras_internals import all_layers, call_counter
+from kopt.backend.keras_internals import all_layers, call_counter, copy_exclusions
 from kopt.callbacks import refresh_batch_norm
-from kopt.optimizer import Optimizer
-from kopt.wrappers import LossScaleOptimizer
+from kopt.wrappers import LossScaleOptimizer, inner_optimizer, within
 
 from ...contenders import schedules
 from ...contenders.contender import Contender
+from ...contenders.current import CurrentSpec
+from ...contenders.specs import OptimizerSpec
 from ...records import Trial
 from .. import probes
 from . import graphs, loops
@@ -38,18 +41,38 @@ def suits_xla(model: keras.Model, operations: set[str]) -> bool:
 
 def _runs_once(contender: Contender, trial: Trial) -> bool:
     """Keras's optimizers compile in all but the rate, and XLA never frees what it has compiled."""
-    is_fixed = not issubclass(contender.spec.kind, Optimizer)
-    return is_fixed and trial.phase == "tune" and set(trial.tuned) != {"learning_rate"}
+    is_wide = trial.phase == "tune" and bool(set(trial.tuned) - {"learning_rate"})
+    return is_wide and not contender.spec.is_kopts
 
 
 class Setup(NamedTuple):
-    """What all contenders share."""
+    """What all contenders share.
+
+    Attributes:
+        compiled: The optimizer that the model came with.
+        is_uneven: Whether the replicates' splits differ in length.
+    """
 
     model: keras.Model
-    split: Any
-    tensors: Callable[[Any], Any]
-    loss_scaling: Mapping[str, Any] | None
+    compiled: Any
     has_traced_randomness: bool
+    is_uneven: bool
+
+    @property
+    def loss_scaling(self) -> Mapping[str, Any] | None:
+        if not isinstance(self.compiled, keras.optimizers.LossScaleOptimizer):
+            return None
+        return {x: getattr(self.compiled, x) for x in ("initial_scale", "dynamic_growth_steps")}
+
+    def join(self, spec: OptimizerSpec, optimizer: Any) -> Any:
+        """Do for a new optimizer what `compile` and `fit` would."""
+        if isinstance(spec, CurrentSpec):
+            copy_exclusions(inner_optimizer(self.compiled), optimizer)
+        for part in within(optimizer):
+            part.bind(self.model)
+            # The epochs last as long as its schedule, and XLA couldn't take a step that watches it.
+            part._is_in_fit = True
+        return optimizer
 
 
 class CompiledTraining:
@@ -61,28 +84,26 @@ class CompiledTraining:
     _epoch: Callable[[Any], dict[str, float]]
 
     def __init__(
-        self, setup: Setup, contender: Contender, trial: Trial, own_schedule: bool
+        self, setup: Setup, contender: Contender, trial: Trial, split: Any, own_schedule: bool
     ) -> None:
-        model, split, scaling = setup.model, setup.split, setup.loss_scaling
+        model, spec, scaling = setup.model, contender.spec, setup.loss_scaling
         self._setup, self.contender, self.model, self.split = setup, contender, model, split
         self.hyperparameters = contender.hyperparameters(trial.tuned)
         self._runs_once = _runs_once(contender, trial)
-        self.inner = (contender.optimizer if own_schedule else contender.spec.make)(trial.tuned)
-        has_peak = isinstance(self.hyperparameters["learning_rate"], float)
+        made = (
+            contender.optimizer(trial.tuned, fixed=True) if own_schedule else spec.make(trial.tuned)
+        )
+        self.inner = setup.join(spec, made)
+        has_peak = isinstance(self.hyperparameters.get("learning_rate"), float)
         self._sets_rate = has_peak and not own_schedule
         self.optimizer = LossScaleOptimizer(self.inner, **scaling) if scaling else self.inner
-        if isinstance(self.inner, Optimizer):
-            self.inner.bind(model)
-            # The epoch runs as long as its schedule, and XLA couldn't take a step that watches it.
-            self.inner._is_in_fit = True
-            self.inner._fit_schedule(0, contender.epochs * contender.batches)
         self.optimizer.build(model.trainable_variables)
+        self.state_bytes = probes.state_bytes(self.optimizer)
         self._probe = model.optimizer = probes.ProbedOptimizer(self.optimizer, contender.batches)
 
         dtype = self.inner.learning_rate.dtype if self._sets_rate else "float32"
-        self._peak = tf.Variable(0.0, dtype=dtype)
-        updates = contender.updates(self.hyperparameters)
-        self._shape = schedules.build(contender.schedule, 1.0, updates)
+        self._peak, self._updates = tf.Variable(0.0, dtype=dtype), tf.Variable(1.0)
+        self._shape = schedules.build(contender.schedule, 1.0)
         state = [v.value for v in self.optimizer.variables]
         self._first_state = [tf.identity(v) for v in state]
         self._moved = [v.value for v in model.trainable_variables] + state
@@ -90,16 +111,19 @@ class CompiledTraining:
         self._restore = tf.function(functools.partial(loops.assign, self._moved), autograph=False)
         self._finalize = tf.function(self._save_and_finalize, autograph=False)
         self._forward = tf.function(lambda x: model(x, training=True), reduce_retracing=True)
+        self._first_rate = tf.function(functools.partial(self._rate), autograph=False)
         self._sample = split.first_batch()
         self._compile()
-        self._start(self.hyperparameters)
+
+    def _own_rate(self) -> Any:
+        """A `MultiOptimizer` has none."""
+        return tf.cast(getattr(self.inner, "learning_rate", math.nan), "float32")
 
     def _rate(self) -> Any:
         if not self._sets_rate:
-            return tf.cast(self.inner.learning_rate, "float32")
-        is_kopt = isinstance(self.inner, Optimizer)
-        count = self.inner.iterations if is_kopt else call_counter(self.inner)
-        factor = self._shape(count) if callable(self._shape) else 1.0
+            return self._own_rate()
+        count = self.inner.iterations if self.contender.spec.is_kopts else call_counter(self.inner)
+        factor = self._shape.at(count, self._updates) if callable(self._shape) else 1.0
         return self._peak * tf.cast(factor, self._peak.dtype)
 
     def _step(self, batch: Any) -> Any:
@@ -112,8 +136,9 @@ class CompiledTraining:
         step = tf.function(self._step, reduce_retracing=True)
         traced = step.get_concrete_function(loops.signature(self._sample))
         operations = graphs.operations(traced)
-        # A stream's batches may differ in shape, and XLA would compile for each.
-        if not (self.split.is_stream or self._runs_once) and suits_xla(self.model, operations):
+        # Streams and uneven splits differ in shape, and XLA would compile for each.
+        is_reused = not (self.split.is_stream or self._setup.is_uneven or self._runs_once)
+        if is_reused and suits_xla(self.model, operations):
             refusals = tf.errors.InvalidArgumentError, tf.errors.UnimplementedError
             with contextlib.suppress(*refusals, tf.errors.InternalError):
                 return self._warm_up(traced, "xla")
@@ -127,7 +152,7 @@ class CompiledTraining:
         def report(tally: Any, before: list[Any]) -> loops.Logs:
             return {f"train_{k}": x for k, x in loops.finish(self.model, tally).items()} | {
                 "update_norm": probes.length([w - x for w, x in zip(weights, before, strict=True)]),
-                "learning_rate": self.inner.learning_rate,
+                "learning_rate": self._own_rate(),
                 "updates": self.inner.iterations,
             }
 
@@ -145,45 +170,55 @@ class CompiledTraining:
             self._epoch = streamed
             streamed([self._sample])
             return
-        data = self._setup.tensors(self.split)
-        size = self.split.batch_length(self.contender.batch_size)
-        rows, whole = tf.range(self.split.examples), tf.constant(self.split.examples // size)
+        feed, batch_size = loops.Feed(self.split, self._setup.is_uneven), self.contender.batch_size
+        # A full batch is the short one, of any length.
+        size = 2**30 if isinstance(batch_size, str) else batch_size
 
-        def epoch(order: Any, count: Any) -> loops.Logs:
+        def epoch(order: Any, count: Any, *arrays: Any) -> loops.Logs:
             before = copy_weights()
-            return report(loops.over_arrays(step, data, order, size, count), before)
+            return report(loops.over_arrays(step, feed.nest(arrays), order, size, count), before)
 
-        compiled = loops.packed(epoch, rows, whole, xla=how == "xla")
-        compiled(rows, tf.constant(int(how == "graph")))
-        self._epoch = lambda order: compiled(order, whole)
+        compiled = loops.packed(epoch, feed.order, tf.constant(0), *feed.specs, xla=how == "xla")
+
+        def run(order: Any, most: float = math.inf) -> dict[str, float]:
+            whole = tf.constant(min(self.split.examples // size, most))
+            return compiled(order, whole, *loops.tensors(self.split))
+
+        run(tf.range(self.split.examples), most=int(how == "graph"))
+        self._epoch = run
 
     def adopt(self, contender: Contender, trial: Trial) -> bool:
-        """Start afresh at this trial's settings, unless they need another program."""
-        if (contender.name, contender.epochs) != (self.contender.name, self.contender.epochs):
+        """Take this trial's settings, unless they need another program."""
+        shape = operator.attrgetter("batch_size", "schedule", "epochs")
+        if shape(contender) != shape(self.contender):
             return False
         wanted = contender.hyperparameters(trial.tuned)
         changed = {k for k, x in wanted.items() if x != self.hyperparameters[k]} - {"learning_rate"}
         if self._runs_once or _runs_once(contender, trial) or self._setup.has_traced_randomness:
             return False
-        if changed and not isinstance(self.inner, Optimizer):
+        if changed and not contender.spec.is_kopts:
             return False
         try:
             for name in changed:
                 setattr(self.inner, name, wanted[name])
         except ValueError:
             return False
-        self._start(wanted)
+        self.hyperparameters = wanted
         return True
 
-    def _start(self, hyperparameters: dict[str, Any]) -> None:
-        self.hyperparameters = hyperparameters
+    def begin(self, split: Any) -> None:
+        """Start afresh, on these training data."""
+        self.split, batches = split, split.batch_count(self.contender.batch_size)
+        self.model.optimizer = self._probe
         self._reset(self._first_state)
-        if isinstance(self.inner, Optimizer):
+        for part in within(self.inner):
             # The reset has put back the hyperparameters that it was built with.
-            self.inner._settings.on_change()
+            part._settings.on_change()
+            part._fit_schedule(0, self.contender.epochs * batches)
         if self._sets_rate:
-            self._peak.assign(hyperparameters["learning_rate"])
-        self.first_rate = float(self._rate())
+            self._peak.assign(self.hyperparameters["learning_rate"])
+            self._updates.assign(self.contender.updates(self.hyperparameters, batches))
+        self.first_rate = float(self._first_rate())
 
     def epochs(self, seed: int) -> Iterator[Callable[[], dict[str, float]]]:
         def train(batches: Any) -> dict[str, float]:
@@ -205,7 +240,7 @@ class CompiledTraining:
         """Training batches that use up no randomness, each spread over the whole split."""
         if self.split.is_stream:
             return self.split.epoch(self.split.open())
-        stride = self.contender.batches
+        stride = self.split.batch_count(self.contender.batch_size)
         return (self.split.map(lambda x, first=first: x[first::stride]) for first in range(stride))
 
     def _save_and_finalize(self) -> list[Any]:
@@ -215,8 +250,9 @@ class CompiledTraining:
 
     @contextlib.contextmanager
     def weights_to_use(self, keep: bool) -> Iterator[None]:
-        keeps_average = getattr(self.inner, "keeps_average", False)
-        saved = self._finalize() if keeps_average or self.inner.use_ema else None
+        parts = getattr(self.inner, "optimizers", [self.inner])
+        keeps_average = any(getattr(x, "keeps_average", False) for x in parts)
+        saved = self._finalize() if keeps_average or any(x.use_ema for x in parts) else None
         if keeps_average:
             batches = itertools.islice(self._some_batches(), _NORM_BATCHES)
             inputs = (keras.utils.unpack_x_y_sample_weight(batch)[0] for batch in batches)

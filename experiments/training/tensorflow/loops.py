@@ -1,5 +1,6 @@
 """A pass over a split, one call of a model's own step for each batch."""
 
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -48,19 +49,50 @@ def _add(tally: Any, batch_tally: Any) -> Any:
 def over_arrays(step: Callable[[Any], Any], data: Any, order: Any, size: int, whole: Any) -> Any:
     """In the graph: `whole` batches of the rows in `order`, then the short batch, if any."""
 
-    def run(rows: Any) -> Any:
-        return step(tf.nest.map_structure(lambda x: x if x is None else tf.gather(x, rows), data))
+    def run(rows: Any, tally: Any) -> Any:
+        batch = tf.nest.map_structure(lambda x: x if x is None else tf.gather(x, rows), data)
+        return _add(tally, step(batch))
 
-    count = order.shape[0] // size
-    batches, tally = tf.reshape(order[: count * size], (count, size)), tf.zeros(3)
-    if count:
+    length = order.shape[0] or tf.size(order)
+    count, tally = length // size, tf.zeros(3)
+    batches, rest = tf.reshape(order[: count * size], (count, size)), order[count * size :]
+    if order.shape[0] is None or count:
         _, tally = tf.while_loop(
             lambda i, _: i < whole,
-            lambda i, tally: (i + 1, _add(tally, run(tf.gather(batches, i)))),
+            lambda i, tally: (i + 1, run(tf.gather(batches, i), tally)),
             (0, tally),
             parallel_iterations=1,
         )
-    return _add(tally, run(order[count * size :])) if order.shape[0] % size else tally
+    if order.shape[0] is None:
+        return tf.cond(length % size > 0, lambda: run(rest, tally), lambda: tally)
+    return run(rest, tally) if length % size else tally
+
+
+class Feed:
+    """Arrays as the flat arguments of a compiled function, which then serves every split like them.
+
+    With `any_length`, it serves splits of other lengths too, but XLA would compile for each.
+    """
+
+    def __init__(self, split: Any, any_length: bool) -> None:
+        self._layout, rows = split.first_batch(), None if any_length else split.examples
+        self.specs = [tf.TensorSpec([rows, *x.shape[1:]], x.dtype) for x in tensors(split)]
+        self.order = tf.TensorSpec([rows], "int32")
+
+    def nest(self, arrays: Iterable[Any]) -> Any:
+        remaining = iter(arrays)
+        return tf.nest.map_structure(lambda x: x if x is None else next(remaining), self._layout)
+
+
+_TENSORS: "weakref.WeakKeyDictionary[Any, list[Any]]" = weakref.WeakKeyDictionary()
+
+
+def tensors(split: Any) -> list[Any]:
+    if split not in _TENSORS:
+        _TENSORS[split] = [
+            tf.convert_to_tensor(x) for x in tf.nest.flatten(split.data) if x is not None
+        ]
+    return _TENSORS[split]
 
 
 def over_stream(step: Callable[[Any, Any], Any], batches: Iterable[Any]) -> Any:

@@ -3,18 +3,21 @@
 import functools
 import gc
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from ...contenders.contender import Contender
+from ...contenders.specs import OptimizerSpec
 from ...errors import KoptError, describe
 from ...problems.problem import Problem
 from ...records import Trial
 from . import graphs, loops
 from .compiled import SEEDED_WHEN_TRACED, CompiledTraining, Setup
+
+_KEPT_BYTES = 2**26
 
 
 class _Watcher(keras.optimizers.Optimizer):
@@ -32,15 +35,16 @@ class _Watcher(keras.optimizers.Optimizer):
 class TensorFlowRunner:
     def __init__(self, model: keras.Model, problem: Problem) -> None:
         self._model, self._signature = model, loops.signature(problem.train.first_batch())
-        self._tensors = functools.cache(lambda split: split.map(tf.convert_to_tensor))
-        scaling, self._traced = _loss_scaling(model.optimizer), self._trace()
+        compiled, self._traced = model.optimizer, self._trace()
         operations = set.union(*map(graphs.operations, self._traced))
         is_random = any(op.startswith(SEEDED_WHEN_TRACED) for op in operations)
-        self._setup = Setup(model, problem.train, self._tensors, scaling, is_random)
+        self._setup = Setup(
+            model, compiled, is_random, bool(problem.pool and not problem.pool.resampler.is_even)
+        )
         variables = model.trainable_variables + model.non_trainable_variables
         self._variables = [v.value for v in variables]
-        self._training: CompiledTraining | None = None
-        self._evaluators = functools.cache(self._evaluator)
+        self._trainings: dict[str, CompiledTraining] = {}
+        self._evaluators: dict[Any, Callable[[Any], dict[str, float]]] = {}
         self._load = tf.function(self._assign, autograph=False)
 
     def _trace(self) -> list[Any]:
@@ -64,10 +68,11 @@ class TensorFlowRunner:
         steps = [graphs.fingerprint(step, self._model.variables) for step in self._traced]
         return None if None in steps else [steps, self._setup.loss_scaling]
 
-    def describe_update(self, optimizer: Any) -> str | None:
-        variables = self._model.trainable_variables
-        if hasattr(optimizer, "bind"):
-            optimizer.bind(self._model)
+    def describe_update(self, spec: OptimizerSpec) -> str | None:
+        variables, optimizer = (
+            self._model.trainable_variables,
+            self._setup.join(spec, spec.make({})),
+        )
         optimizer.build(variables)
         update = tf.function(lambda grads: optimizer.apply(grads, variables), autograph=False)
         traced = update.get_concrete_function([tf.TensorSpec(v.shape, v.dtype) for v in variables])
@@ -80,41 +85,57 @@ class TensorFlowRunner:
     def load(self, values: list[Any]) -> None:
         self._load(values)
 
-    def _evaluator(self, split: Any) -> Callable[[], dict[str, float]]:
+    def _evaluator(self, split: Any) -> Callable[[Any], dict[str, float]]:
         step = loops.tallied(self._model.test_step)
         finish = functools.partial(loops.finish, self._model)
         if split.is_stream:
             add = tf.function(loops.adding(step), reduce_retracing=True)
             report = loops.packed(finish, tf.zeros(3))
-            return lambda: report(loops.over_stream(add, split.epoch(split.open())))
-        data, size = self._tensors(split), 512 if split.numbers_per_example < 2048 else 64
+            return lambda split: report(loops.over_stream(add, split.epoch(split.open())))
+        feed, size = (
+            loops.Feed(split, self._setup.is_uneven),
+            512 if split.numbers_per_example < 2048 else 64,
+        )
         is_traced = loops.signature(split.first_batch()) == self._signature
         step = self._traced[1] if is_traced else tf.function(step)
-        if split.examples <= size:
-            return loops.packed(lambda: finish(step(data)))
-        rows, whole = tf.range(split.examples), split.examples // size
-        return loops.packed(lambda: finish(loops.over_arrays(step, data, rows, size, whole)))
+        is_one_batch = split.examples <= size and not self._setup.is_uneven
+
+        def evaluate(*arrays: Any) -> loops.Logs:
+            if is_one_batch:
+                return finish(step(feed.nest(arrays)))
+            length = arrays[0].shape[0] or tf.shape(arrays[0])[0]
+            return finish(
+                loops.over_arrays(step, feed.nest(arrays), tf.range(length), size, length // size)
+            )
+
+        compiled = loops.packed(evaluate, *feed.specs)
+        return lambda split: compiled(*loops.tensors(split))
 
     def evaluate(self, split: Any) -> dict[str, float]:
-        return self._evaluators(split)()
+        key = split if split.is_stream else (split.layout, self._setup.is_uneven or split.examples)
+        if key not in self._evaluators:
+            self._evaluators[key] = self._evaluator(split)
+        return self._evaluators[key](split)
 
     def start(
-        self, contender: Contender, trial: Trial, saved: bool
+        self, contender: Contender, trial: Trial, split: Any, saved: bool
     ) -> tuple[CompiledTraining, float]:
-        training, self._training = self._training, None
-        if training and not saved and training.adopt(contender, trial):
-            self._training = training
-            return training, 0.0
-        start = time.perf_counter()
-        # Free the last contender's state and graphs, which refer to each other, before making more.
-        training = self._model.optimizer = None
-        gc.collect()
-        keras.utils.set_random_seed(trial.seed)
-        self._training = CompiledTraining(self._setup, contender, trial, saved)
-        return self._training, time.perf_counter() - start
-
-
-def _loss_scaling(optimizer: Any) -> Mapping[str, Any] | None:
-    if not isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        return None
-    return {name: getattr(optimizer, name) for name in ("initial_scale", "dynamic_growth_steps")}
+        """Contenders take turns, so those with little state stay compiled."""
+        training, seconds = self._trainings.pop(contender.name, None), 0.0
+        if saved or not (training and training.adopt(contender, trial)):
+            start, is_stale = time.perf_counter(), training is not None
+            training = self._model.optimizer = None
+            while sum(x.state_bytes for x in self._trainings.values()) > _KEPT_BYTES:
+                self._trainings.popitem()
+                is_stale = True
+            if is_stale:
+                # Their state and graphs refer to each other, and must go before more are made.
+                gc.collect()
+            keras.utils.set_random_seed(trial.seed)
+            training = CompiledTraining(self._setup, contender, trial, split, saved)
+            seconds = time.perf_counter() - start
+        assert training is not None
+        training.begin(split)
+        if not saved:
+            self._trainings[contender.name] = training
+        return training, seconds

@@ -18,13 +18,13 @@ def test_ranking_uses_validation_loss_and_counts_divergence_against():
         ("far", "worse", 0),
         ("lucky", "diverged", 1),
     ]
-    assert (
-        found.verdict
-        == "top has the lowest validation loss (1.1), but 3 seeds can't tell it from near."
+    assert found.verdict == (
+        "top at 0.1 has the lowest validation loss (1.1). near is as good. "
+        "This holds for this one validation set."
     )
     assert found.to_json()["leaderboard"][-1]["val_loss"] is None
     top = found.rows[0]
-    assert (top["test_loss"], top["default_val_loss"]) == pytest.approx((7.9, 3))
+    assert (top["test_loss"], top["default_val_loss"]) == pytest.approx((7.9, 5.2))
     assert (top["good_rates"], top["edge"]) == ([0.1, 0.3], None)
     assert (top["updates_to_target"], top["examples_to_target"], top["seconds_to_target"]) == (
         90,
@@ -36,8 +36,8 @@ def test_ranking_uses_validation_loss_and_counts_divergence_against():
 
 def test_too_few_seeds_an_edge_and_no_survivor_are_said():
     found = comparison({"a": [1.0], "b": [4.0]}, tuning=[(0.01, 2.0), (0.1, 1.0)])
-    assert found.rows[1]["verdict"] == "tied"
-    assert "one seed is too few" in found.verdict
+    assert found.rows[1]["verdict"] == "undecided"
+    assert "1 replicate can't tell a from b" in found.verdict
     assert "a: the best rate is the highest" in found.caveats[0]
     with pytest.raises(KoptError, match="no best optimizer"):
         comparison({"a": [math.inf]}).best_optimizer()

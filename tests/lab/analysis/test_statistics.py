@@ -1,34 +1,31 @@
+import math
+
 import numpy as np
 import pytest
 from kopt.experiments.analysis import statistics
 from scipy import stats
 
-NOISES = {
-    "normal": lambda rng: 1 + 0.1 * rng.normal(size=(12, 5)),
-    "skewed": lambda rng: rng.lognormal(0, 0.5, (12, 5)),
-    "unequal": lambda rng: np.exp(rng.normal(size=(12, 5)) * np.geomspace(0.02, 0.5, 12)[:, None]),
-    "around zero": lambda rng: rng.normal(size=(12, 5)),
-}
 
-
-@pytest.mark.parametrize("noise", NOISES)
-def test_among_twelve_equals_one_is_called_worse_in_at_most_5_percent_of_studies(noise):
-    rng = np.random.default_rng(0)
-    studies = [statistics.judge(NOISES[noise](rng) * rng.lognormal(0, 0.2, 5)) for _ in range(1500)]
-    assert np.mean([any(verdict == "worse" for verdict, _ in study) for study in studies]) <= 0.05
-
-
-def test_a_clear_gap_is_found_even_when_seeds_differ_by_more():
-    rng, found = np.random.default_rng(0), []
-    for _ in range(300):
-        losses = rng.lognormal(0, 0.02, (12, 5)) * rng.lognormal(0, 0.5, 5)
-        losses[3] *= 1.3
-        found.append(statistics.judge(losses)[3][0] == "worse")
-    assert np.mean(found) > 0.95
-
-
-def test_the_interval_is_scipys_paired_one():
+def test_the_interval_is_scipys_paired_one_on_the_shared_replicates():
     ours, best = [1.3, 1.5, 1.2, 1.6], [1.0, 1.1, 1.05, 1.2]
-    interval = stats.ttest_rel(np.log(ours), np.log(best)).confidence_interval(1 - 0.05 / 6)
-    gap = statistics.gap(ours, best, 4)
+    reach = statistics.quantile(4, 0.01)
+    interval = stats.ttest_rel(np.log(ours), np.log(best)).confidence_interval(0.99)
+    gap = statistics.gap(ours, [*best, 99.0], reach)
     assert (gap.low, gap.high) == pytest.approx(np.expm1(interval))
+    interval = stats.ttest_rel(np.negative(best), np.negative(ours)).confidence_interval(0.99)
+    gap = statistics.gap(np.negative(best), np.negative(ours), reach)
+    assert (gap.low, gap.high) == pytest.approx(np.divide(interval, np.mean(ours)))
+
+
+def test_one_replicate_shows_nothing():
+    assert statistics.gap([2.0], [1.0], statistics.quantile(1, 0.05)) == statistics.Gap(
+        1, -1, math.inf
+    )
+
+
+@pytest.mark.parametrize("replicates", [3, 16])
+def test_the_next_run_falls_in_its_interval_95_times_in_100(replicates):
+    draws = np.random.default_rng(0).lognormal(0, 0.4, (2000, replicates + 1))
+    intervals = np.array([statistics.next_value(list(x[1:]), on_logs=True) for x in draws])
+    inside = (intervals[:, 0] < draws[:, 0]) & (draws[:, 0] < intervals[:, 1])
+    assert inside.mean() == pytest.approx(0.95, abs=0.015)

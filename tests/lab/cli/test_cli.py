@@ -28,6 +28,7 @@ def test_help_imports_no_framework():
     [
         (["compare", "digts"], "Did you mean digits"),
         (["compare", "-o", "adm"], "Did you mean adam"),
+        (["compare", "--budget", "soon"], "budget as a time"),
         (["report"], "Run `kopt compare` first"),
         (["paths", "--output", "nowhere/paths.png"], "a folder that exists"),
     ],

@@ -106,6 +106,16 @@ def test_a_wrong_optimizer_is_explained(asked, message):
         parsing.resolve([asked])
 
 
+def test_contenders_get_warm_up_and_decay_unless_they_need_none():
+    optimizers = ["adam", "keras.Adam", "schedulefreesgd", kopt.SGD(kopt.schedules.Linear(0.1))]
+    assert [x.code({}) for x in line_up(tiny(), optimizers, None, None, 2)] == [
+        "kopt.Adam(learning_rate=kopt.schedules.WarmupCosine(0.001))",
+        "keras.optimizers.Adam(learning_rate=kopt.schedules.WarmupCosine(0.001, steps=6))",
+        "kopt.ScheduleFreeSGD()",
+        "kopt.SGD(learning_rate=kopt.schedules.Linear(0.1))",
+    ]
+
+
 def test_repeated_options_multiply():
     contenders = line_up(tiny(), ["sgd", "SGD", "adam"], ["32", "FULL"], ["constant", "cosine"], 2)
     assert [x.name for x in contenders][:4] == [

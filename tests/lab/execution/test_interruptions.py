@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import pytest
@@ -40,7 +41,7 @@ class Doubles(keras.layers.Layer):
     def call(self, x):
         return 2 * x
 """
-OPTIMIZERS, TOTAL = ["sgd", "adam", "adagrad"], 3 * (6 + 2 * 3)
+OPTIMIZERS = ["sgd", "adam", "adagrad"]
 SETTINGS = {"trials": 6, "seeds": 3, "epochs": 40}
 COMMAND = [
     "compare",
@@ -48,6 +49,11 @@ COMMAND = [
     *(f"--{k}={x}" for k, x in SETTINGS.items()),
     "--json",
 ]
+
+
+class Expected(NamedTuple):
+    losses: list
+    runs: int
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +67,7 @@ def reference(tmp_path_factory):
 @pytest.fixture(scope="module")
 def expected(reference, tmp_path_factory):
     with contextlib.chdir(tmp_path_factory.mktemp("undisturbed")):
-        return losses(complete(reference).rows)
+        return Expected(losses(complete(reference).rows), len(finished()))
 
 
 def complete(reference, **options):
@@ -94,9 +100,9 @@ def finished(uri=None):
 
 def assert_completes(reference, expected, uri=None):
     survivors = finished(uri)
-    assert 0 < len(survivors) < TOTAL
-    assert losses(complete(reference, tracking_uri=uri).rows) == expected
-    assert survivors < finished(uri) and len(finished(uri)) == TOTAL
+    assert 0 < len(survivors) < expected.runs
+    assert losses(complete(reference, tracking_uri=uri).rows) == expected.losses
+    assert survivors < finished(uri) and len(finished(uri)) == expected.runs
     assert not logged("mine", "attributes.status = 'RUNNING'", uri)
 
 
@@ -111,7 +117,12 @@ def test_ctrl_c_then_kill_then_a_full_disk(folder, reference, expected):
         ) as process:
             wait_for(lambda goal=goal: len(finished()) >= goal, process)
             process.send_signal(how)
-            assert "Traceback" not in process.communicate()[1] and process.returncode == code
+            output, errors = process.communicate()
+            assert "Traceback" not in errors and process.returncode == code
+        # Ctrl-C prints the standing itself, and after a kill the store has it.
+        standing = strict_json(output or kopt("report", "--json").stdout)
+        assert bool(output) == (code == 130) and standing["verdict"].startswith("Unfinished")
+        assert len(standing["leaderboard"]) == 3 and not standing["finished"]
     # What a kill in mid-write leaves, which the one above hits only by chance.
     store = Client()
     store.start(store.experiment("mine"), "half written", {"kopt.trial": "0"})
@@ -143,8 +154,8 @@ def test_a_kill_during_the_first_creation_then_two_studies_at_once(
         for process in (first, second):
             output, errors = process.communicate()
             assert process.returncode == 0, errors
-            assert losses(strict_json(output)["leaderboard"]) == expected
-    assert losses(strict_json(kopt("report", "--json").stdout)["leaderboard"]) == expected
+            assert losses(strict_json(output)["leaderboard"]) == expected.losses
+    assert losses(strict_json(kopt("report", "--json").stdout)["leaderboard"]) == expected.losses
 
 
 def test_a_server_that_goes_away_and_a_password_that_stays_secret(folder, reference, expected):
@@ -170,8 +181,8 @@ def test_a_server_that_goes_away_and_a_password_that_stays_secret(folder, refere
 
 
 def assert_same_but_for_rounding(rows, expected):
-    assert [(x[0], x[3]) for x in losses(rows)] == [(x[0], x[3]) for x in expected]
-    assert [x[1] for x in losses(rows)] == pytest.approx([x[1] for x in expected], rel=1e-3)
+    assert [(x[0], x[3]) for x in losses(rows)] == [(x[0], x[3]) for x in expected.losses]
+    assert [x[1] for x in losses(rows)] == pytest.approx([x[1] for x in expected.losses], rel=1e-3)
 
 
 def test_local_jobs_survive_a_dead_worker(folder, reference, expected):
@@ -185,9 +196,9 @@ def test_local_jobs_survive_a_dead_worker(folder, reference, expected):
     assert process.returncode == 0, errors
     result = strict_json(output)
     assert_same_but_for_rounding(result["leaderboard"], expected)
-    assert "side by side" in result["caveats"][-1] and len(finished()) == TOTAL
+    assert "side by side" in result["caveats"][-1] and len(finished()) == expected.runs
     compilations = sum(run.data.metrics["compile_seconds"] > 0 for run in logged("mine"))
-    assert compilations in (3, 4)
+    assert 3 <= compilations <= 7
     assert not psutil.wait_procs(workers, timeout=10)[1]
 
 
@@ -216,4 +227,4 @@ def test_dask_survives_a_dead_worker(folder, reference, expected, tmp_path):
         output, errors = process.communicate()
     assert process.returncode == 0, errors
     assert_same_but_for_rounding(strict_json(output)["leaderboard"], expected)
-    assert len(finished()) == TOTAL and not (tmp_path / "mlflow.db").exists()
+    assert len(finished()) == expected.runs and not (tmp_path / "mlflow.db").exists()

@@ -13,9 +13,14 @@ from kopt.experiments.contenders.contender import line_up
 from kopt.experiments.problems.builtin import synthetic
 from kopt.experiments.records import Trial
 from kopt.experiments.training.trainer import Trainer
-from support.lab import X, Y, regressor, run_trial, tiny
+from support import lab
+from support.lab import X, Y, regressor, run_trial
 
 import kopt
+
+
+def tiny(*build):
+    return lab.tiny(*build).on_one_split()
 
 
 def fit_alike(problem, optimizer, batch_size, epochs=3, seed=1, callbacks=(), **compile_options):
@@ -93,6 +98,20 @@ def test_a_trial_depends_on_its_seed_and_not_on_earlier_trials(optimizer):
     assert (later.summary["compile_seconds"] == 0) == (optimizer != "keras.Adam")
 
 
+@pytest.mark.parametrize("groups", [None, np.arange(100) ** 2 // 400])
+def test_each_replicate_trains_on_its_own_split_as_fit_does_without_compiling_again(groups):
+    problem, compilations = lab.tiny(groups=groups), []
+    trainer, sizes = Trainer(problem), set()
+    for seed in (1, 2, 3):
+        split, schedule = problem.on_one_split(seed), kopt.schedules.WarmupCosine(1e-3)
+        compilations.append(run_trial(trainer, "sgd", seed).summary["compile_seconds"] > 0)
+        result = run_trial(trainer, "adam", seed, schedule=None)
+        compilations.append(result.summary["compile_seconds"] > 0)
+        assert_like_fit(split, result, *fit_alike(split, kopt.Adam(schedule), 32, seed=seed))
+        sizes.add(split.train.examples)
+    assert compilations == [True] * 2 + [False] * 4 and (len(sizes) > 1) == (groups is not None)
+
+
 def test_a_keras_optimizer_is_not_handed_to_xla_for_each_point_of_a_wide_search():
     trainer = Trainer(tiny())
     (contender,) = line_up(trainer.problem, "keras.Adam", None, "constant", 2)
@@ -144,7 +163,7 @@ def test_frames_dicts_several_outputs_and_sample_weights():
     frame = pd.DataFrame(X.astype("float64"))
     problem = Problem(
         build, ({"left": frame[[0, 1, 2]], "right": frame[[3]]}, [Y, -Y], np.abs(X[:, 0]))
-    )
+    ).on_one_split()
     assert_like_fit(problem, run_trial(Trainer(problem)), *fit_alike(problem, kopt.Adam(), 32))
 
 
@@ -188,7 +207,7 @@ def test_shared_pretrained_layers_start_each_trial_as_loaded_and_are_left_so():
 def test_mixed_precision_scales_the_loss():
     keras.config.set_dtype_policy("mixed_float16")
     try:
-        problem = Problem(regressor, (X, Y / 10))
+        problem = Problem(regressor, (X, Y / 10)).on_one_split()
         result = run_trial(Trainer(problem), "sgd", epochs=6)
         assert_like_fit(problem, result, *fit_alike(problem, kopt.SGD(), 32, 6), tolerance=0.01)
         assert result.curves["grad_norm"][-1] < 10
@@ -256,18 +275,9 @@ def test_a_wrong_problem_is_explained(problem, message):
         run_trial(Trainer(problem()))
 
 
-def test_missing_splits_are_made_reproducibly_and_share_no_example():
-    rows = np.arange(100.0)
-    first, second = (Problem(regressor, (rows, rows)) for _ in range(2))
-    splits = [split.data[0] for split in (first.train, first.validation, first.test)]
-    assert [len(x) for x in splits] == [70, 15, 15]
-    assert np.array_equal(np.sort(np.concatenate(splits)), rows)
-    assert np.array_equal(second.test.data[0], splits[2])
-
-
 @pytest.fixture(scope="module")
 def linear():
-    problem = problems.load("linear")
+    problem = problems.load("linear").on_one_split()
     x, y = (a.astype("float64") for a in problem.train.data)
     design = np.column_stack([x, np.ones(len(x))])
     assert np.linalg.cond(design.T @ design) == pytest.approx(synthetic.CONDITION_NUMBER, rel=1e-4)

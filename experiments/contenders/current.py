@@ -1,0 +1,59 @@
+"""The optimizer that the user's model was compiled with, as a contender that nothing changes."""
+
+import contextlib
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from kopt.backend.keras_internals import rate_source
+from kopt.wrappers import inner_optimizer
+
+from .parsing import from_instance
+from .specs import OptimizerSpec, settings_of
+
+
+@dataclass(frozen=True)
+class CurrentSpec(OptimizerSpec):
+    """It is made from its whole config. `given` only describes it."""
+
+    config: Mapping[str, Any] = field(default_factory=dict)
+
+    def make(self, settings: Mapping[str, Any]) -> Any:
+        return self.kind.from_config(dict(self.config))  # type: ignore[attr-defined]
+
+    @property
+    def is_users(self) -> bool:
+        return True
+
+    @property
+    def label(self) -> str:
+        """Such as `your Adam(0.001)`."""
+        call = self.code({}).replace("learning_rate=", "", 1)
+        for home in (
+            "keras.optimizers.schedules.",
+            "keras.optimizers.",
+            "kopt.schedules.",
+            "kopt.",
+        ):
+            call = call.replace(home, "")
+        return f"your {call if len(call) <= 60 else self.kind.__name__}"
+
+
+def current_spec(compiled: Any) -> CurrentSpec:
+    optimizer = inner_optimizer(compiled)
+    rate, described = rate_source(optimizer), OptimizerSpec(type(optimizer))
+    with warnings.catch_warnings(action="ignore"):
+        config = optimizer.get_config()
+        # One without defaults, such as a `MultiOptimizer`, goes by its class's name alone.
+        with contextlib.suppress(Exception):
+            described = from_instance(optimizer)
+        given = dict(described.given)
+        if "learning_rate" in config:
+            # The object itself, since a function or a user's schedule may have no config.
+            given.pop("learning_rate", None)
+            config["learning_rate"] = (
+                rate if callable(rate) else settings_of(optimizer)["learning_rate"]
+            )
+            given = {"learning_rate": config["learning_rate"]} | given
+    return CurrentSpec(type(optimizer), given, inner=described.inner, config=config)

@@ -1,0 +1,137 @@
+"""A leaderboard in sentences."""
+
+import math
+
+from ..analysis.leaderboard import Leaderboard, Standing
+from ..analysis.race import MARGIN
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{math.ceil(seconds / 5) * 5} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def _listed(names: list[str], last: str) -> str:
+    if len(names) > 4:
+        return f"{len(names)} others"
+    separator = "; " if any("," in name for name in names) else ", "
+    return f" {last} ".join(filter(None, [separator.join(names[:-1]), names[-1]]))
+
+
+def _setting(board: Leaderboard, standing: Standing) -> str:
+    name, rate = standing.entry.name, standing.setting.rate
+    is_stated = standing is board.users or "learning_rate=" in name or not isinstance(rate, float)
+    return name if is_stated else f"{name} at {rate:g}"
+
+
+def _share(x: float) -> str:
+    return f"{100 * x:.0f}" if abs(x) >= 0.0995 else f"{100 * x:.1f}"
+
+
+def _gain(board: Leaderboard) -> str:
+    gain = board.gain
+    assert gain is not None
+    interval = f" ({_share(gain.low)} to {_share(gain.high)}%)" if gain.low > -10 else ""
+    return f"{_share(gain.estimate)}%{interval}"
+
+
+def says_keep(board: Leaderboard) -> bool:
+    """Whether nothing is shown to beat the user's own optimizer by enough to matter."""
+    if board.users is None or board.gain is None:
+        return False
+    return board.users.verdict in ("best", "tied") or board.gain.low <= 0
+
+
+def _lead(board: Leaderboard, best: Standing) -> str:
+    users, noun = board.users, f"validation {board.study.objective.metric}"
+    name, score = _setting(board, best), f"{best.mean(board.score_name):.4g}"
+    verb, most = ("raise", "highest") if board.study.maximize else ("lower", "lowest")
+    if users is best:
+        return f"Keep {name}: it has the {most} {noun} ({score})."
+    if users and users.verdict == "tied":
+        return f"Keep {users.entry.name}: it is within {MARGIN:.0%} of the best, {name}."
+    if users and says_keep(board):
+        return (
+            f"Keep {users.entry.name}: nothing is shown to beat it, though {name} may {verb} your "
+            f"{noun} by {_gain(board)}."
+        )
+    if users and not users.diverged:
+        return f"{name} {verb}s your {noun} by {_gain(board)} against {users.entry.name}."
+    if len(board.standings) == 1:
+        return f"{name} reached a {noun} of {score}."
+    ending = f", and {users.entry.name} diverged." if users else "."
+    return f"{name} has the {most} {noun} ({score}){ending}"
+
+
+def verdict(board: Leaderboard) -> str:
+    best, study = board.best, board.study
+    if best is None:
+        return (
+            "No contender finished without diverging."
+            if study.finished
+            else "No contender has a result yet."
+        )
+    rivals = [x for x in board.standings if x is not best and x is not board.users]
+    tied, open_ = ([x.entry.name for x in rivals if x.verdict == v] for v in ("tied", "undecided"))
+    sentences = [_lead(board, best)]
+    if tied:
+        sentences.append(f"{_listed(tied, 'and')} {'is' if len(tied) == 1 else 'are'} as good.")
+    if open_:
+        evidence = counted(best.setting.replicates, "replicate")
+        sentences.append(f"{evidence} can't tell {best.entry.name} from {_listed(open_, 'or')}.")
+    if rivals and not (tied or open_):
+        sentences.append("All other contenders are worse.")
+    if not study.fresh_splits:
+        sentences.append("This holds for this one validation set.")
+    return ("" if study.finished else "Unfinished. So far: ") + " ".join(sentences)
+
+
+def caveats(board: Leaderboard) -> list[str]:
+    study, notes = board.study, []
+    if not study.finished:
+        waiting = len(study.contenders) - len(board.standings) - len(board.errors)
+        note = "This study is unfinished. The same command carries on from here."
+        notes.append(
+            f"{note} It has yet to run {counted(waiting, 'contender')}." if waiting else note
+        )
+    notes += [
+        f"{x.entry.name}: the best rate is the {x.edge}est that was tried, "
+        "so a better one may lie beyond."
+        for x in board.standings
+        if x.edge and study.finished
+    ]
+    if board.best:
+        curve, name = board.best.curves("val_loss").mean(0), board.best.entry.name
+        if curve[1:].min() < curve[-1] - 0.1 * abs(curve[-1]):
+            notes.append(
+                f"{name}: validation loss was over 10% lower in an earlier epoch. Try fewer epochs."
+            )
+        if "steps=" in board.best.finals[0].code and board.best is not board.users:
+            notes.append(
+                f"{name}: its schedule has a fixed length. "
+                "For other epochs or batches, change `steps=`."
+            )
+    if any("timing" in run.result.facts for x in board.standings for run in x.runs):
+        notes.append("Seconds were measured with trials running side by side.")
+    return notes
+
+
+def coverage(board: Leaderboard) -> str:
+    if board.study.fresh_splits:
+        return "Intervals cover the luck of seeds and splits, but not that of other data."
+    return "Intervals cover the luck of the seeds, but not of the validation set."
+
+
+def expectation(board: Leaderboard) -> str | None:
+    """What one run of the best setting should score."""
+    if board.best is None or not math.isfinite((row := board.rows[0])["score_high"]):
+        return None
+    return (
+        f"One run of {board.best.entry.name} should give a validation {board.study.ranks_by} of "
+        f"{row['score']:.3g}, and in 95% of runs {row['score_low']:.3g} to {row['score_high']:.3g}."
+    )

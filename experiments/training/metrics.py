@@ -1,0 +1,61 @@
+"""A model's metrics: their names, and which way is better."""
+
+import re
+from typing import NamedTuple
+
+import keras
+
+from kopt.backend.keras_internals import metric_directions
+
+from ..errors import KoptError, unknown
+from ..records import Objective, metric_name
+
+
+class Metric(NamedTuple):
+    name: str
+    in_keras: str
+    maximize: bool | None
+
+
+def of(model: keras.Model) -> list[Metric]:
+    """Those that are one number, but for the loss itself.
+
+    Keras numbers a metric by how many of its class the process has made. Names here leave that out.
+    """
+    directions, names = metric_directions(model), []
+    for name, value in model.get_metrics_result().items():
+        if name != "loss" and value.shape == ():
+            names.append(name)
+    found = []
+    for name in names:
+        owner = max(
+            (x for x in directions if name.endswith(x.name)),
+            key=lambda x: len(x.name),
+            default=None,
+        )
+        is_numbered = owner and re.fullmatch(
+            rf"{type(owner).__name__.lower()}\d+", owner.name.replace("_", "")
+        )
+        plain = re.sub(r"_\d+$", "", name) if is_numbered else name
+        found.append(Metric(metric_name(plain), metric_name(name), directions.get(owner)))
+    # Several of one class are numbered by their order instead.
+    plain_names = [x.name for x in found]
+    return [
+        x._replace(name=f"{x.name}_{earlier}") if (earlier := plain_names[:i].count(x.name)) else x
+        for i, x in enumerate(found)
+    ]
+
+
+def objective(text: str | None, metrics: list[Metric]) -> Objective:
+    """From a metric's name, with `:max` or `:min` after it if Keras doesn't know its direction."""
+    asked, _, direction = str(text or "loss").strip().partition(":")
+    known = {x.name.lower(): x for x in (Metric("loss", "loss", False), *metrics)}
+    metric = known.get(asked.lower()) or known.get(asked.lower().removeprefix("val_"))
+    if metric is None:
+        raise unknown("metric", asked, [x.name for x in known.values()])
+    maximize = {"max": True, "min": False, "": metric.maximize}.get(direction.lower())
+    if maximize is None:
+        raise KoptError(
+            f"Say which way is better for {metric.name}: {metric.name}:max or {metric.name}:min."
+        )
+    return Objective(metric.name, maximize)
