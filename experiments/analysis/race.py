@@ -90,17 +90,23 @@ class Race:
         return statistics.gap(setting.costs, other.costs, reach)
 
     def contending(self, name: str) -> list[Setting]:
-        """A contender's best setting, and any other that a standard error could put 1% ahead."""
-        best = self.best[name]
+        """A contender's best setting, and any other that may be better in a way that matters."""
+        best, leader = self.best[name], self.leader
+        if best.has_diverged or leader is None:
+            return [best]
+        behind = self.gap(best, leader)
 
-        def is_out(setting: Setting) -> bool:
-            if setting.has_diverged:
+        def matters(setting: Setting) -> bool:
+            if setting.is_ahead_of(best) or setting.is_ahead_of(leader):
                 return True
-            if setting.is_ahead_of(best) or setting.is_ahead_of(self.leader or best):
-                return False
-            return statistics.gap(setting.costs, best.costs, 1).low > -_WORTH_FINDING
+            if behind.low > MARGIN:
+                # The contender is about to be called worse, and tuning luck must not be the cause.
+                at_best = self.gap(setting, best).low
+                return (1 + behind.estimate) * (1 + at_best) < 1 + MARGIN
+            return statistics.gap(setting.costs, best.costs, 1).low < -_WORTH_FINDING
 
-        return [best, *(x for x in self.settings[name] if x is not best and not is_out(x))]
+        others = (x for x in self.settings[name] if x is not best and not x.has_diverged)
+        return [best, *filter(matters, others)]
 
     def may_be_decided(self, name: str) -> bool:
         """Whether a gap that stays as it is would be decided after twice as many replicates."""

@@ -14,7 +14,7 @@ from .sampler import Point, Sampler
 
 SCREENING_SEED = 0
 # About how many runs a contender's race takes, for a first guess at the time.
-_USUAL_RUNS = 60
+_USUAL_RUNS = 70
 
 History = Mapping[str, Sequence[Run]]
 Wave = list[tuple[str, Trial]]
@@ -79,7 +79,7 @@ class Racing:
         )
         if self.current in verdicts and verdicts[self.current] != "diverged":
             going = list(dict.fromkeys([*going, self.current]))
-        wishes = self._neighbours(race, going) + self._advances(race, going, level)
+        wishes = self._neighbours(race) + self._advances(race, going, level)
         if is_open and not wishes:
             wishes = self._advances(race, going, self._next_look(level))
         left = (self.seeds or LOOKS[-1]) - max([level, *(x.needs for x in wishes)])
@@ -106,8 +106,8 @@ class Racing:
     def _new(self, name: str, tuned: Point) -> _Wish:
         return _Wish(name, tuned, 0, self._next_look(0))
 
-    def _neighbours(self, race: Race, going: list[str]) -> list[_Wish]:
-        """The rates beside a contender's best. One that is out only gets those beyond an edge."""
+    def _neighbours(self, race: Race) -> list[_Wish]:
+        """The rates beside each contender's best, unless they have raced."""
         wishes = []
         for name, best in race.best.items():
             raced, sampler = [x.tuned for x in race.settings[name]], self.samplers[name]
@@ -116,7 +116,7 @@ class Racing:
                 lowest = min(race.settings[name], key=lambda x: x.rate if sampler.ladder else 0)
                 points = sampler.beside(lowest.tuned, lowest.rate, downward_only=True)
             else:
-                points = sampler.beside(best.tuned, best.rate, outward_only=name not in going)
+                points = sampler.beside(best.tuned, best.rate)
             wishes += [self._new(name, point) for point in points if point not in raced]
         return wishes
 

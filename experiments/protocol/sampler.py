@@ -115,15 +115,14 @@ class Sampler:
         self,
         tuned: Mapping[str, Any],
         rate: float,
-        outward_only: bool = False,
         downward_only: bool = False,
     ) -> list[Point]:
-        """The setting at the next rate down and up. Outward ones lie beyond those screened."""
+        """The setting at the next rate down and up. A wide search only goes beyond its edges."""
         if not self.ladder:
             return []
         below = self.ladder[: bisect.bisect_left(self.ladder, rate)][-1:]
         above = [] if downward_only else self.ladder[bisect.bisect_right(self.ladder, rate) :][:1]
-        if outward_only or not (self._only_rate or downward_only):
+        if not (self._only_rate or downward_only):
             below = [x for x in below if x < self._screened[0]]
             above = [x for x in above if x > self._screened[-1]]
         return [{**tuned, RATE: x} for x in below + above]

@@ -1,4 +1,4 @@
-"""The protocol's error rates: on the recorded truth tables, and on the worst case for false calls."""
+"""The protocol's error rates: on recorded truth tables, and in the worst case for false calls."""
 
 import importlib
 from pathlib import Path
@@ -23,14 +23,15 @@ def test_it_finds_the_best_and_the_losers_and_wrongs_few(verdict, problem):
     assert verdict.replay(verdict.released, file, studies=60).regret > 2 * score.regret
 
 
+@pytest.mark.slow
 def test_where_all_rivals_are_right_at_the_margin_few_studies_call_one_worse(verdict):
-    rng, rates = np.random.default_rng(0), list(np.geomspace(1.33e-4, 0.075, 12))
+    rng, rates = np.random.default_rng(5), list(np.geomspace(1.33e-4, 0.075, 12))
     bowl = 0.1 * np.log(np.array([*rates, 1e-3]) / rates[6])[:, None] ** 2
     wronged = []
-    for _ in range(60):
+    for _ in range(400):
         tables = {}
         for i in range(6):
-            noise = rng.normal(0, 0.1, (13, verdict.truth.REPLICATES))
+            noise = rng.normal(0, 0.03, (13, verdict.truth.REPLICATES))
             logs = bowl + noise - noise.mean(1, keepdims=True) + (np.log(1.03) if i else 0)
             tables[str(i)] = verdict.Table(1e-4, 0.1, 1e-3, rates, np.exp(logs), None)
         wronged.append(bool(verdict.racing(tables, rng).worse))
