@@ -1,7 +1,7 @@
 """Telling kopt's optimizers about their model and their `fit`.
 
 Keras has no hook for that, so importing kopt wraps `compile` and `fit`. Both wrappers leave a model
-without a kopt optimizer alone.
+without a kopt optimizer alone. The first only notes, for the lab, whether it was given one at all.
 """
 
 import copy
@@ -133,7 +133,7 @@ def _wrap_fit(original: Method) -> Method:
         if not optimizers:
             return original(model, *args, **kwargs)
         call = inspect.signature(original).bind(model, *args, **kwargs)
-        call.arguments["callbacks"] = _callbacks(call.arguments, optimizers)
+        callbacks = call.arguments["callbacks"] = _callbacks(call.arguments, optimizers)
         if isinstance(model.train_function, _BetweenFits):
             model.train_function = model.train_function.step
         try:
@@ -141,6 +141,12 @@ def _wrap_fit(original: Method) -> Method:
                 optimizer._is_in_fit = True
                 optimizer._settings.on_change()
             return original(*call.args, **call.kwargs)
+        except KeyboardInterrupt:
+            # Whoever stops a `fit` by hand goes on to use the model.
+            for callback in getattr(callbacks, "callbacks", callbacks):
+                if isinstance(callback, AveragedWeights):
+                    callback._leave_training()
+            raise
         finally:
             for optimizer in optimizers:
                 optimizer._is_in_fit = False

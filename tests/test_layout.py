@@ -16,8 +16,8 @@ import kopt
 
 ROOT = Path(__file__).parents[1]
 LAB = "cli study report execution protocol storage training analysis contenders problems records"
-CORE = "testing hooks callbacks wrappers algorithms optimizer saving definition configurable "
-CORE += "rates engine matrices model rules backend"
+CORE = "testing hooks callbacks wrappers algorithms optimizer stateful saving definition "
+CORE += "configurable rates engine matrices model rules backend"
 
 
 def name_of(file):

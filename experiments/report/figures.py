@@ -18,7 +18,7 @@ from ..errors import KoptError
 from . import palette
 from .comparison import Comparison
 
-HIGHLIGHTED = 7
+HIGHLIGHTED, _BANDED = 7, 3
 _WIDTH, _COLUMNS, _GREY = 11.0, 4, "#BBBBBB"
 
 style = matplotlib.rc_context(
@@ -104,7 +104,16 @@ def curves(comparison: Comparison, name: str = "val_loss") -> Figure:
         for rank, standing in enumerate(standings):
             if rank < HIGHLIGHTED:
                 title, line = short(standing.entry.name), palette.line_style(rank)
-                _band(axes, standing, unit, name, label=title, zorder=30 - rank, **line)
+                _band(
+                    axes,
+                    standing,
+                    unit,
+                    name,
+                    rank < _BANDED,
+                    label=title,
+                    zorder=30 - rank,
+                    **line,
+                )
             else:
                 others = f"{len(standings) - HIGHLIGHTED} more" if rank == HIGHLIGHTED else None
                 _band(axes, standing, unit, name, False, label=others, color=_GREY, linewidth=0.8)
@@ -224,7 +233,7 @@ def profile(comparisons: Sequence[Comparison]) -> Figure | None:
     axes.set(
         xscale="log",
         xlim=(1, end),
-        xlabel="validation loss within this factor of the best",
+        xlabel="validation score within this factor of the best",
         ylabel="share of problems",
     )
     axes.xaxis.set(major_locator=ticker.MaxNLocator(8), minor_locator=ticker.NullLocator())

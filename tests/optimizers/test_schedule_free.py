@@ -83,6 +83,19 @@ def test_a_checkpoint_in_mid_epoch_has_the_average_too(tmp_path):
     assert_same("saved", values(network.weights), train(kopt.ScheduleFreeSGD(0.5), steps=range(10)))
 
 
+def test_ctrl_c_leaves_the_average_in_the_model():
+    def interrupt(batch, logs):
+        if batch == 6:
+            raise KeyboardInterrupt
+
+    network = model(kopt.ScheduleFreeSGD(0.5))
+    with pytest.raises(KeyboardInterrupt):
+        fit(network, callbacks=[callbacks.LambdaCallback(on_train_batch_begin=interrupt)])
+    assert_same(
+        "stopped", values(network.weights), train(kopt.ScheduleFreeSGD(0.5), steps=range(6))
+    )
+
+
 X = np.random.default_rng(0).normal(1, 2, (128, 3)).astype("float32")
 
 
