@@ -25,6 +25,7 @@ from kopt.experiments.training.trainer import Trainer  # noqa: E402
 
 OPTIMIZERS = ["momentum", "adam", "muon", "soap", "shampoo", "schedulefreeadamw", "prodigy"]
 TIMED = ["muon", "soap", "shampoo"]
+SLOW = ["mnist1d-mlp", "mnist1d-cnn", "mnist1d-transformer", "fashion-mlp", "fashion-cnn"]
 PUBLISHED = {"linear": 31.5, "mlp": 65.1, "cnn": 92.3}
 
 
@@ -38,7 +39,8 @@ def run(names: list[str], data_dir: Path | None) -> None:
     for name in names or problems.BUILT_IN:
         is_large = name.startswith("fashion")
         problem = problems.load(name, data_dir if is_large else None)
-        compare(problem, OPTIMIZERS, trials=8, budget="4m", epochs=1 if is_large else None)
+        seeds = 4 if name in SLOW else None
+        compare(problem, OPTIMIZERS, trials=8, seeds=seeds, epochs=1 if is_large else None)
 
 
 def table() -> None:
@@ -52,16 +54,17 @@ def table() -> None:
             styles.get(standings[x].verdict, "diverged").format(standings[x].mean("val_loss"))
             for x in OPTIMIZERS
         ]
-        replicates = f"{top['replicates']}{'' if study.finished else ', cut'}"
+        replicates = str(top["replicates"])
         score = top.get("test_accuracy", math.nan)
         losses.append(
             [study.problem, *cells, replicates, "" if math.isnan(score) else f"{score:.1%}"]
         )
         target = standings["adam"].curves("val_loss").mean(0)[-1]
-        seconds = [standings[x].cost_to(target, "train_seconds") for x in ["adam", *TIMED]]
-        times.append([study.problem, *("never" if math.isnan(x) else f"{x:.2g}" for x in seconds)])
+        adams, *seconds = (standings[x].cost_to(target, "train_seconds") for x in ["adam", *TIMED])
+        ratios = ["never" if math.isnan(x) else f"{x / adams:.1f}" for x in seconds]
+        times.append([study.problem, *ratios])
     print_table(["problem", *OPTIMIZERS, "best's replicates", "best's test accuracy"], losses)
-    print_table(["seconds to tuned Adam's final loss", "adam", *TIMED], times)
+    print_table(["time over Adam's", *TIMED], times)
 
 
 def published_accuracy(kind: str, seeds: int = 5) -> list[float]:

@@ -141,7 +141,9 @@ def norm(x: Tensor) -> Tensor:
 def wide_norm(x: Tensor) -> Tensor:
     """√Σ x², also where x² would overflow or vanish. It takes a second pass over x."""
     largest = ops.max(ops.abs(x), initial=1e-30)
-    return largest * norm(x / largest)
+    # Dividing by a power of two changes no digit.
+    scale = ops.power(2 * ops.ones_like(largest), ops.floor(ops.log2(largest)) - 1)
+    return scale * norm(x / scale)
 
 
 def rms(x: Tensor) -> Tensor:

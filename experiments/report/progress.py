@@ -71,7 +71,7 @@ class Tracker:
 
     def _status(self) -> str:
         left = min(self._seconds_needed(), max(0.0, self._deadline - time.monotonic()))
-        doing = f"{self._leader} leads" if self._leader else "Screening"
+        doing = f"{self._leader} leads" if self._leader else "No leader yet"
         return f"{doing}; {counted(self._done, 'run')}, about {duration(left)} left"
 
     def summary(self) -> str:
