@@ -28,7 +28,7 @@ def table(path: Path, rows: int) -> str:
 if __name__ == "__main__":
     print(machine())
     for trials in (200, 2000):
-        measure(f"{trials} trials", "-oadam", f"--trials={trials}", "--epochs=2")
+        measure(f"{trials} trials", "-oadam", f"--trials={trials}", "--seeds=5", "--epochs=2")
     for count in (4, 40):
         optimizers = [f"-oadam(beta_1={0.5 + i / 100:.2f})" for i in range(count)]
         measure(f"{count} contenders", *optimizers, "--trials=1", "--seeds=1", "--epochs=2")

@@ -175,7 +175,7 @@ def comparison(_: Any) -> None:
         "kopt": summarize([seconds for seconds, _ in ours]),
         "12 fits, without start-up": summarize(fits),
     }
-    report("`kopt compare -o classic` in an empty folder: 132 logged runs and the report", timings)
+    report("`kopt compare -o classic` in an empty folder, with its report", timings)
     print(f"  peak memory {max(megabytes for _, megabytes in ours)} MB")
 
 
