@@ -1,14 +1,23 @@
 """Errors that a user can act on."""
 
 import difflib
+import functools
+import inspect
 import operator
 import re
-from collections.abc import Iterable
-from typing import SupportsIndex
+from collections.abc import Callable, Iterable
+from typing import ParamSpec, SupportsIndex, TypeVar
+
+Arguments = ParamSpec("Arguments")
+Returned = TypeVar("Returned")
 
 
 class KoptError(ValueError):
     """Its message names the cause, so the command shows it without a traceback."""
+
+
+class KeywordError(KoptError, TypeError):
+    """A function was given a keyword that it doesn't have."""
 
 
 class OutOfTimeError(Exception):
@@ -23,6 +32,24 @@ def unknown(what: str, name: str, choices: Iterable[str]) -> KoptError:
         names = list(by_lower_case.values())
         hint = f"Choose from: {', '.join(names if len(names) <= 40 else [*names[:40], '...'])}."
     return KoptError(f"Unknown {what} {name!r}. {hint}")
+
+
+def known_keywords(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
+    """Answer an unknown keyword with the nearest names."""
+    names = inspect.signature(function).parameters
+
+    @functools.wraps(function)
+    def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
+        for name in kwargs.keys() - names:
+            raise KeywordError(str(unknown("keyword", name, names)))
+        return function(*args, **kwargs)
+
+    return checked
+
+
+def printable(text: str) -> str:
+    """With control codes spelled out, since a terminal would obey them."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda code: ascii(code[0])[1:-1], text)
 
 
 def describe(error: BaseException) -> str:

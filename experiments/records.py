@@ -118,6 +118,8 @@ class Study:
         metric: The one that is shown beside the loss.
         ranks_by: The metric that decides.
         current: The name of the contender that the user's model was compiled with.
+        runs: How many it had when it stopped, so that a report can miss those that were deleted.
+        winner: The contender that was best by all of those.
     """
 
     key: str
@@ -133,6 +135,8 @@ class Study:
     fresh_splits: bool = False
     current: str | None = None
     finished: bool = True
+    runs: int = 0
+    winner: str | None = None
     format: int = FORMAT
 
     @property

@@ -2,19 +2,50 @@
 
 import contextlib
 import random
+import sys
 from collections.abc import Iterator
 
+import keras
 import numpy as np
+
+from kopt.backend.keras_models import global_seed_kept
+
+ODD_SEED = 104_729
+"""For fingerprints. Under seed 0, a global generator looks just like one fixed at 0."""
+
+
+def seed_all(seed: int) -> None:
+    keras.utils.set_random_seed(seed)
+    # A `DataLoader` shuffles with PyTorch's generator, whatever the backend.
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
 
 
 @contextlib.contextmanager
 def untouched_random_state() -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
+    torch = sys.modules.get("torch")
     try:
-        yield
+        with global_seed_kept(), torch.random.fork_rng([]) if torch else contextlib.nullcontext():
+            yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+@contextlib.contextmanager
+def untouched_tensorflow_seed() -> Iterator[None]:
+    """Left set, it would give the user's own `tf.data` stream the same noise in every epoch.
+
+    Setting it empties TensorFlow's caches, so this goes around a whole study, and not each trial.
+    """
+    tf = sys.modules.get("tensorflow")
+    before = tf.compat.v1.get_seed(None)[0] if tf else None
+    try:
+        yield
+    finally:
+        if tf := sys.modules.get("tensorflow"):
+            tf.random.set_seed(before)
 
 
 @contextlib.contextmanager

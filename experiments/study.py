@@ -1,39 +1,44 @@
 """`compare` and `train`."""
 
+import contextlib
 import dataclasses
 import datetime
 import functools
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from . import problems
-from .contenders import parsing
-from .contenders.contender import Contender, as_compiled, line_up
-from .errors import KoptError, OutOfTimeError, unknown, whole_number
+from . import planning, problems, userfiles
+from .contenders.contender import as_compiled
+from .errors import KoptError, OutOfTimeError, known_keywords, whole_number
 from .execution import budget as budgets
-from .execution import workers
+from .execution import cluster, gpus, workers
 from .execution.driver import Driver
 from .problems.problem import Problem
 from .protocol.racing import Racing
-from .protocol.sampler import Sampler, space_of
-from .records import Entry, Objective, Range, Result, Run, Study, Trial, digest
-from .report import files, progress
+from .protocol.sampler import Sampler
+from .records import Result, Run, Trial, digest
+from .report import figures, files, progress, terminal
 from .report.comparison import Comparison, Interrupted
-from .storage import archive
-from .storage.client import Client
+from .seeding import untouched_tensorflow_seed
+from .storage import active, archive
+from .storage.client import Client, chosen_experiment
+from .storage.interface import StoreError
 from .storage.runs import MlflowStorage
 from .storage.spool import Spooled
-from .training import fingerprints, metrics
-from .training.trainer import Trainer
+from .training import fingerprints, metrics, probes
 
 
+@known_keywords
+@userfiles.afresh()
+@untouched_tensorflow_seed()
 def compare(
-    problem: Problem | str = "digits",
+    problem: Problem | str | Path = "digits",
     optimizers: Any = "default",
     *,
+    optimizer: Any = None,
     metric: str | None = None,
     budget: str | float | datetime.timedelta | None = None,
     trials: int = 12,
@@ -41,12 +46,20 @@ def compare(
     epochs: int | None = None,
     batch_size: Any = None,
     schedule: Any = None,
-    space: Mapping[str, tuple[float, float]] | None = None,
+    space: Mapping[str, tuple[float, float]] | Iterable[str] | None = None,
+    target: str | None = None,
+    task: str | None = None,
+    decimal: str | None = None,
+    dates: str | None = None,
+    data_dir: str | Path | None = None,
     jobs: int = 1,
     scheduler: str | None = None,
     tracking_uri: str | None = None,
+    experiment: str | None = None,
     fresh: bool = False,
     output: str | Path = files.FOLDER,
+    picture: str | Path | None = None,
+    json: bool = False,
     verbose: bool = True,
 ) -> Comparison:
     """Tune each optimizer alike, race their settings on shared replicates, and say which is best.
@@ -55,8 +68,10 @@ def compare(
     MLflow, and one that has finished before is not run again.
 
     Args:
-        problem: A `Problem`, a built-in problem's name, or `file.py:name`.
-        optimizers: Names, groups, calls such as `"adam(beta_2=0.99)"`, classes or instances.
+        problem: A `Problem`, a built-in problem's name, a table's path, or `file.py:name`.
+        optimizers: Names, groups, calls such as `"adam(beta_2=0.99)"`, classes, instances, or
+            functions that make an optimizer.
+        optimizer: The same, under the command's name for it.
         metric: The model's metric that decides, such as `"auc"`; the loss by default. Add `":max"`
             or `":min"` if Keras doesn't know which way is better.
         budget: The longest that it may take, such as `"5m"`, or in seconds. It then returns the
@@ -68,12 +83,20 @@ def compare(
         schedule: A schedule's name, or a list of them. By default, `"warmup-cosine"` for each
             optimizer that needs one.
         space: Ranges to tune, such as `{"learning_rate": (1e-4, 1e-2)}`.
+        target: A table's column to predict.
+        task: `"classification"` or `"regression"`, for a table; inferred by default.
+        decimal: A table's decimal mark, if that is ambiguous.
+        dates: `"day-first"` or `"month-first"`, if a table's dates are ambiguous.
+        data_dir: A folder with Fashion-MNIST's IDX files.
         jobs: How many local processes to use.
         scheduler: The address of a Dask scheduler to use instead.
         tracking_uri: MLflow's default store by default.
+        experiment: MLflow's experiment; `MLFLOW_EXPERIMENT_NAME` or `kopt/<problem>` by default.
         fresh: Whether to run finished trials again.
         output: The folder for the report and its tables.
-        verbose: Whether to show progress.
+        picture: A PNG, SVG or PDF file to save the curves to.
+        json: Whether to print the result as one JSON object.
+        verbose: Whether to show the problem's notes and the progress.
 
     Raises:
         KeyboardInterrupt: After Ctrl-C, with the standing so far as its `comparison`.
@@ -83,59 +106,98 @@ def compare(
     seeds = None if seeds is None else whole_number("seeds", seeds, 1, 1000)
     if whole_number("jobs", jobs, 1, 256) > 1 and scheduler:
         raise KoptError("Give either jobs or a scheduler, not both.")
-    problem = problems.load(problem)
-    contenders = _contenders(problem, optimizers, batch_size, schedule, epochs)
-    ranges = {name: parsing.check_range(name, ends) for name, ends in (space or {}).items()}
-    samplers = _samplers(contenders, trials, ranges)
-    trainer = Trainer(problem)
+    if optimizer is not None and optimizers != "default":
+        raise KoptError("Give either `optimizers` or `optimizer`, not both.")
+    if picture:
+        figures.check_picture(Path(picture))
+    if jobs > 1:
+        gpus.share_gpus()
+    ranges = planning.ranges(space)
+    table = {"target": target, "task": task, "decimal": decimal, "dates": dates}
+    problem = problems.load(problem, data_dir, **table)
+    terminal.show_notes(problem.notes if verbose else ())
+    wanted = optimizers if optimizer is None else optimizer
+    trainer, contenders = planning.prepare(problem, wanted, batch_size, schedule, epochs, False)
+    samplers, epochs = planning.samplers(contenders, trials, ranges), contenders[0].epochs
     objective, current = metrics.objective(metric, trainer.metrics), None
     if trainer.current:
-        contenders.insert(0, as_compiled(problem, trainer.current, contenders[0].epochs))
+        contenders.insert(0, as_compiled(problem, trainer.current, epochs))
         current = contenders[0].name
         samplers = {current: Sampler({}, trials, {})} | samplers
     folder = files.prepare_folder(Path(output))
 
     store = Client(tracking_uri)
-    experiment = store.experiment(problem.name or "custom")
-    inputs, named = _inputs(trainer, store, experiment, fresh), {x.name: x for x in contenders}
-    entries, epochs = [_entry(contender, trainer) for contender in contenders], contenders[0].epochs
-    study = _study(trainer, entries, digest(inputs, epochs, trials, ranges), epochs, trials, seeds)
-    study = _asking(study, objective, current)
-    archive.close_half_written(store, experiment)
-    storage = MlflowStorage(store, experiment, study, inputs)
+    place = store.experiment(problem.name or "custom", chosen_experiment(experiment))
+    machines = cluster.machines(scheduler) if scheduler else [probes.machine()]
+    inputs = planning.inputs(trainer, epochs, machines)
+    inputs = digest(inputs, archive.generation(store, place, inputs, fresh))
+    named, entries = {x.name: x for x in contenders}, [*map(planning.entry, contenders)]
+    key = digest(inputs, epochs, trials, ranges)
+    study = planning.study(trainer, entries, key, epochs, trials, seeds)
+    study = planning.asking(study, objective, current)
+    archive.close_half_written(store, place)
+    storage = MlflowStorage(store, place, study, inputs)
 
-    planned = {x.name: functools.partial(_planned, inputs, named[x.name], x) for x in entries}
+    runs = {x.name: functools.partial(planning.planned, inputs, named[x.name], x) for x in entries}
     deadline = began + budgets.for_training(allowed, len(named))
-    driver, was_interrupted = Driver(planned, Spooled(storage), deadline), False
+    driver, was_interrupted = Driver(runs, Spooled(storage, folder), deadline), False
     try:
         with (
             workers.started(trainer, named, jobs, scheduler, deadline) as started,
             progress.shown(len(named), len(started), deadline, verbose) as tracker,
         ):
             # Now, so that a study which is killed can be reported too.
-            archive.publish(store, experiment, study)
+            archive.publish(store, place, study)
             driver.run(Racing(samplers, objective, seeds, current).ask, started, tracker)
         study = dataclasses.replace(study, finished=True)
     except (OutOfTimeError, KeyboardInterrupt) as stop:
         was_interrupted = isinstance(stop, KeyboardInterrupt)
 
-    runs = [run for own in driver.history.values() for run in own]
+    done = [run for own in driver.history.values() for run in own]
     makers = {name: contender.optimizer for name, contender in named.items()}
-    comparison = Comparison(study, runs, makers, storage.with_curves)
-    storage.label(comparison)
-    archive.publish(store, experiment, study)
+    comparison = Comparison(study, done, makers, storage.with_curves)
+    winner = comparison.best.entry.name[:100] if comparison.best else None
+    comparison.study = dataclasses.replace(study, runs=len(done), winner=winner)
     comparison.report = files.write([comparison], folder)
-    for leader in comparison.standings[:1]:
-        if not store.attach(leader.finals[0].id, comparison.report):
-            message = "The store has been moved from its artifacts, so the report isn't logged."
-            warnings.warn(message, stacklevel=2)
+    _publish(comparison, comparison.report, storage, store, place)
+    if picture:
+        figures.save_picture([comparison], Path(picture))
+    if json:
+        terminal.print_json([comparison])
     if was_interrupted:
         raise Interrupted(comparison) from None
     return comparison
 
 
+@contextlib.contextmanager
+def _or_warn(consequence: str) -> Iterator[None]:
+    try:
+        yield
+    except StoreError as error:
+        warnings.warn(f"{consequence} {error}", stacklevel=2)
+
+
+def _publish(
+    comparison: Comparison, report: Path, storage: MlflowStorage, store: Client, experiment: str
+) -> None:
+    """Every run is stored by now, so no failure here may cost the user the result."""
+    with _or_warn("The store doesn't know that the study has ended."):
+        storage.label(comparison)
+        archive.publish(store, experiment, comparison.study)
+    with _or_warn(f"The report is only in {report}."):
+        for leader in comparison.standings[:1]:
+            if not store.attach(leader.finals[0].id, report):
+                raise StoreError("The store has been moved from its artifacts.")
+    with _or_warn("The active MLflow run didn't get all of the result."):
+        tags = {"kopt.verdict": comparison.verdict, "kopt.use": comparison.paste_line or ""}
+        active.annotate(store, experiment, tags | {"kopt.study": comparison.study.key}, report)
+
+
+@known_keywords
+@userfiles.afresh()
+@untouched_tensorflow_seed()
 def train(
-    problem: Problem | str,
+    problem: Problem | str | Path = "digits",
     optimizer: Any = "adam",
     *,
     epochs: int | None = None,
@@ -143,103 +205,55 @@ def train(
     schedule: str = "constant",
     seed: int = 1,
     save: str | Path | None = None,
+    target: str | None = None,
+    task: str | None = None,
+    decimal: str | None = None,
+    dates: str | None = None,
+    data_dir: str | Path | None = None,
     tracking_uri: str | None = None,
+    experiment: str | None = None,
+    json: bool = False,
+    verbose: bool = True,
 ) -> Run:
     """Train once, without tuning, and log the run.
 
     Args:
-        problem: A `Problem`, a built-in problem's name, or `file.py:name`.
-        optimizer: A name, a call such as `"adam(learning_rate=0.01)"`, a class or an instance.
+        problem: A `Problem`, a built-in problem's name, a table's path, or `file.py:name`.
+        optimizer: A name, a call such as `"adam(learning_rate=0.01)"`, a class, an instance,
+            or a function that makes an optimizer.
         epochs: The problem's own by default.
         batch_size: A number or `"full"`. The problem's own by default.
         schedule: A schedule's name.
         seed: Decides the first weights and the order of the batches.
         save: A `.keras` file to write the model to.
+        target: A table's column to predict.
+        task: `"classification"` or `"regression"`, for a table; inferred by default.
+        decimal: A table's decimal mark, if that is ambiguous.
+        dates: `"day-first"` or `"month-first"`, if a table's dates are ambiguous.
+        data_dir: A folder with Fashion-MNIST's IDX files.
         tracking_uri: MLflow's default store by default.
+        experiment: MLflow's experiment; `MLFLOW_EXPERIMENT_NAME` or `kopt/<problem>` by default.
+        json: Whether to print the run's scores as one JSON object.
+        verbose: Whether to show the problem's notes.
     """
     path = None if save is None else Path(save)
     if path and (path.suffix != ".keras" or not path.parent.is_dir() or path.is_dir()):
         raise KoptError(f"Can't save to {path}: name a .keras file in a folder that exists.")
     trial = Trial("final", whole_number("seed", seed, 0, 2**31 - 1), {})
-    problem = problems.load(problem).on_one_split()
-    contender, *others = _contenders(problem, optimizer, batch_size, schedule, epochs)
+    table = {"target": target, "task": task, "decimal": decimal, "dates": dates}
+    problem = problems.load(problem, data_dir, **table).on_one_split()
+    terminal.show_notes(problem.notes if verbose else ())
+    trainer, contenders = planning.prepare(problem, optimizer, batch_size, schedule, epochs, True)
+    contender, *others = contenders
     if others or contender.spec.ranges:
         raise KoptError("`train` takes one optimizer and tunes nothing. Use `compare` for more.")
-    trainer, store, inputs = Trainer(problem), Client(tracking_uri), fingerprints.unique()
-    experiment, entry = store.experiment(problem.name or "custom"), _entry(contender, trainer)
-    study = _study(trainer, [entry], inputs, contender.epochs, trials=0, seeds=1)
-    archive.close_half_written(store, experiment)
-    storage = Spooled(MlflowStorage(store, experiment, study, inputs))
+    store, inputs, entry = Client(tracking_uri), fingerprints.unique(), planning.entry(contender)
+    place = store.experiment(problem.name or "custom", chosen_experiment(experiment))
+    study = planning.study(trainer, [entry], inputs, contender.epochs, trials=0, seeds=1)
+    archive.close_half_written(store, place)
+    storage = Spooled(MlflowStorage(store, place, study, inputs), Path(files.FOLDER))
     run = Run(digest(inputs), entry, trial, Result(), contender.code({}, fixed=path is not None))
-    return storage.add(dataclasses.replace(run, result=trainer.run(contender, trial, path)))
-
-
-def _contenders(
-    problem: Problem, optimizers: Any, batch_size: Any, schedule: Any, epochs: int | None
-) -> list[Contender]:
-    epochs = whole_number("epochs", problem.epochs if epochs is None else epochs, 1, 100_000)
-    for split in (problem.train, problem.validation, problem.test):
-        if split and split.is_stream:
-            split.forget()
-    return line_up(problem, optimizers, batch_size, schedule, epochs)
-
-
-def _samplers(
-    contenders: list[Contender], trials: int, ranges: Mapping[str, Range]
-) -> dict[str, Sampler]:
-    samplers, known = {}, set[str]()
-    for contender in contenders:
-        spec, defaults = contender.spec, contender.hyperparameters({})
-        known |= defaults.keys()
-        space = space_of(spec.rate_range, defaults, trials, ranges, spec.fixed) | dict(spec.ranges)
-        parsing.check(dataclasses.replace(spec, ranges=space))
-        samplers[contender.name] = Sampler(space, trials, defaults)
-    for name in ranges.keys() - known:
-        raise unknown("hyperparameter", name, sorted(known))
-    return samplers
-
-
-def _inputs(trainer: Trainer, store: Client, experiment: str, fresh: bool) -> str:
-    """A hash of all that the trials of every contender depend on."""
-    if (inputs := fingerprints.of_problem(trainer)) is None:
-        inputs = fingerprints.unique()
-        message = "The model runs code that kopt can't see into, so no earlier trial is reused."
-        warnings.warn(message, stacklevel=3)
-    return digest(inputs, archive.generation(store, experiment, inputs, fresh))
-
-
-def _entry(contender: Contender, trainer: Trainer) -> Entry:
-    key = fingerprints.of_contender(contender, trainer)
-    return Entry(
-        key, contender.name, contender.spec.label, contender.batch_size, contender.schedule
-    )
-
-
-def _planned(inputs: str, contender: Contender, entry: Entry, trial: Trial) -> Run:
-    key = digest(inputs, entry.key, contender.epochs, dataclasses.asdict(trial))
-    return Run(key, entry, trial, Result(), contender.code(trial.tuned))
-
-
-def _study(
-    trainer: Trainer, entries: list[Entry], key: str, epochs: int, trials: int, seeds: int | None
-) -> Study:
-    problem = trainer.problem
-    splits = {"training": problem.train, "validation": problem.validation, "test": problem.test}
-    sizes = ", ".join(f"{split.examples:,} {name}" for name, split in splits.items() if split)
-    notes = [f"{trainer.model.count_params():,} weights; {sizes} examples.", *problem.notes]
-    name, keys = (problem.name or "custom")[:200], [entry.key for entry in entries]
-    shown = next((x.name for x in trainer.metrics if not x.name.endswith("loss")), None)
-    study = Study(key, name, epochs, trials, seeds, keys, shown, " ".join(notes)[:550])
-    return dataclasses.replace(study, fresh_splits=problem.pool is not None)
-
-
-def _asking(study: Study, objective: Objective, current: str | None) -> Study:
-    """The study as it begins, with the user's question."""
-    return dataclasses.replace(
-        study,
-        metric=study.metric if objective.metric == "loss" else objective.metric,
-        ranks_by=objective.metric,
-        maximize=objective.maximize,
-        current=current,
-        finished=False,
-    )
+    run = storage.add(dataclasses.replace(run, result=trainer.run(contender, trial, path)))
+    if json:
+        terminal.print_run_json(run)
+    return run

@@ -32,6 +32,7 @@ from .algorithms.yogi import Yogi
 from .callbacks import AveragedWeights, refresh_batch_norm
 from .model.roles import Role, set_role
 from .optimizer import Optimizer
+from .options import with_options
 from .rules import Hyperparameters, State
 from .settings import flag, number, size
 from .wrappers import LossScaleOptimizer

@@ -12,7 +12,8 @@ from keras import ops
 
 from .backend import backend
 from .backend.keras_internals import all_layers, saves_after_batch, trained_by
-from .wrappers import optimizers_of
+from .options import refreshes_batch_norm
+from .wrappers import optimizers_of, parts_of
 
 _ENOUGH_EXAMPLES = 1600
 
@@ -24,6 +25,12 @@ def batch_norm_layers(model: keras.Model) -> list[keras.layers.BatchNormalizatio
 
 def has_batch_norm(model: keras.Model) -> bool:
     return bool(batch_norm_layers(model) or backend.native_norms(all_layers(model)))
+
+
+def needs_averaged_weights(model: keras.Model) -> bool:
+    """Whether its `fit` gets the `AveragedWeights` callback."""
+    keeps_average = any(x.keeps_average for x in optimizers_of(model))
+    return keeps_average or refreshes_batch_norm(model.optimizer)
 
 
 @backend.unrecorded
@@ -142,6 +149,9 @@ class AveragedWeights(keras.callbacks.Callback):
         if not self._training:
             return
         self._swap(averaged=True)
+        self._refresh()
+
+    def _refresh(self) -> None:
         if not has_batch_norm(self.model):
             return
         try:
@@ -172,6 +182,11 @@ class AveragedWeights(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._leave_training()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        # Only now has `fit` put the running average of `use_ema` into the model.
+        if self.model.optimizer and any(x.use_ema for x in parts_of(self.model.optimizer)):
+            self._refresh()
 
 
 def _as_input(x: Any) -> Any:

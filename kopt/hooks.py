@@ -1,7 +1,8 @@
 """Telling kopt's optimizers about their model and their `fit`.
 
 Keras has no hook for that, so importing kopt wraps `compile` and `fit`. Both wrappers leave a model
-without a kopt optimizer alone. The first only notes, for the lab, whether it was given one at all.
+alone unless its optimizer is kopt's or has kopt's options. The first only notes, for the lab,
+whether it was given an optimizer at all.
 """
 
 import copy
@@ -17,8 +18,9 @@ from keras import ops
 
 from . import wrappers
 from .backend import keras_internals as internals
-from .callbacks import AveragedWeights
+from .callbacks import AveragedWeights, needs_averaged_weights
 from .optimizer import Optimizer
+from .options import refreshes_batch_norm
 
 Method = Callable[..., Any]
 _on_the_default: "weakref.WeakValueDictionary[int, keras.Model]" = weakref.WeakValueDictionary()
@@ -110,7 +112,7 @@ def _callbacks(arguments: dict[str, Any], optimizers: list[Optimizer]) -> Any:
     is_list = isinstance(given, keras.callbacks.CallbackList)
     theirs = given.callbacks if is_list else keras.tree.flatten(given or [])
     ours: list[keras.callbacks.Callback] = [_RateKeeper(optimizers)]
-    if any(optimizer.keeps_average for optimizer in optimizers):
+    if needs_averaged_weights(arguments["self"]):
         own = [x for x in theirs if isinstance(x, AveragedWeights)]
         theirs = [x for x in theirs if x not in own]
         ours.append(copy.copy(own[0]) if own else AveragedWeights())
@@ -129,8 +131,9 @@ def _wrap_fit(original: Method) -> Method:
     @functools.wraps(original)
     def fit(model: keras.Model, *args: Any, **kwargs: Any) -> Any:
         # MLflow's autolog may stand between two of these wrappers.
-        optimizers = [x for x in _bind(model) if not x._is_in_fit]
-        if not optimizers:
+        optimizers = _bind(model)
+        is_ours = optimizers or refreshes_batch_norm(getattr(model, "optimizer", None))
+        if not is_ours or any(x._is_in_fit for x in optimizers):
             return original(model, *args, **kwargs)
         call = inspect.signature(original).bind(model, *args, **kwargs)
         callbacks = call.arguments["callbacks"] = _callbacks(call.arguments, optimizers)

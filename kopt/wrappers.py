@@ -17,6 +17,12 @@ def inner_optimizer(optimizer: Any) -> Any:
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
+def parts_of(optimizer: Any) -> list[Any]:
+    """The optimizers that do the updating: one, or those of a `MultiOptimizer`."""
+    inner = inner_optimizer(optimizer)
+    return list(getattr(inner, "optimizers", [inner]))
+
+
 def within(optimizer: Any, variables: Sequence[Variable] = ()) -> list[Optimizer]:
     """The kopt optimizers that this is or holds, or will hold for these variables."""
     found = [inner_optimizer(optimizer)]

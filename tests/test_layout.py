@@ -15,8 +15,9 @@ import pytest
 import kopt
 
 ROOT = Path(__file__).parents[1]
-LAB = "cli study report execution protocol storage training analysis contenders problems records"
-CORE = "testing hooks callbacks wrappers algorithms optimizer stateful saving definition "
+LAB = "cli study planning report execution protocol storage training analysis contenders "
+LAB += "problems records"
+CORE = "testing hooks callbacks options wrappers algorithms optimizer stateful saving definition "
 CORE += "configurable rates engine matrices model rules backend"
 
 
@@ -67,7 +68,7 @@ def test_imports_point_down(package, order):
     ("library", "rooms"),
     [
         ("tensorflow", ("kopt.backend.tensorflow", "kopt.experiments.training.tensorflow")),
-        ("jax", ("kopt.backend.jax",)),
+        ("jax", ("kopt.backend.jax", "kopt.experiments.training.jax")),
         ("torch", ("kopt.backend.torch",)),
         ("mlflow", ("kopt.experiments.storage.client",)),
         ("pandas", ("kopt.experiments",)),

@@ -68,9 +68,15 @@ class Standing:
         return float(self.values(name, self.defaults).mean()) if self.defaults else math.nan
 
     def curves(self, name: str) -> np.ndarray:
-        """Replicates by epochs; NaN from where one diverged."""
-        rows = [run.result.curves[name] for run in self.drawn]
-        return np.array([[*row, *[math.nan] * (max(map(len, rows)) - len(row))] for row in rows])
+        """Replicates by epochs. One that stopped early stays where it was, unless it diverged."""
+        rows = [(run.result.curves[name], run.result.diverged) for run in self.drawn]
+        epochs = max(len(row) for row, _ in rows)
+        return np.array(
+            [
+                [*row, *[math.nan if diverged else row[-1]] * (epochs - len(row))]
+                for row, diverged in rows
+            ]
+        )
 
     @functools.cached_property
     def rates(self) -> tuple[list[float], list[float]]:
@@ -81,10 +87,17 @@ class Standing:
 
     @property
     def good_rates(self) -> list[float] | None:
-        """The lowest and the highest rate that came near this contender's best screening loss."""
+        """The lowest and the highest rate that came near this contender's best loss, in screening
+        or, on the same replicates, in the race."""
         best = min(self.rates[1], default=math.inf)
-        good = [r for r, x in zip(*self.rates, strict=True) if x <= best + GOOD_WITHIN * abs(best)]
-        return [good[0], good[-1]] if math.isfinite(best) else None
+        good = [r for r, x in zip(*self.rates, strict=True) if _is_near(x, best)]
+        own = {run.trial.seed: run.result.score for run in self.finals}
+        raced = [x for x in self.runs if x.trial.seed in own and RATE in x.trial.tuned]
+        for rate in {run.trial.tuned[RATE] for run in raced}:
+            runs = [run for run in raced if run.trial.tuned[RATE] == rate]
+            if _is_near(sum(x.result.score for x in runs), sum(own[x.trial.seed] for x in runs)):
+                good.append(rate)
+        return [min(good), max(good)] if good else None
 
     @property
     def edge(self) -> str | None:
@@ -99,6 +112,10 @@ class Standing:
         """At the first epoch whose mean validation loss is at the target; NaN if there is none."""
         reached = np.flatnonzero(self.curves("val_loss").mean(0) <= target)
         return float(np.median(self.curves(unit)[:, reached[0]])) if len(reached) else math.nan
+
+
+def _is_near(loss: float, best: float) -> bool:
+    return math.isfinite(loss) and loss <= best + GOOD_WITHIN * abs(best)
 
 
 def _is_loss(name: str) -> bool:
@@ -131,12 +148,13 @@ class Leaderboard:
     Attributes:
         errors: By contender, for those that raised an exception.
         incomplete: The contenders that have runs, but none to be ranked by.
+        missing: How many of the study's runs are no longer there.
     """
 
     def __init__(
         self, study: Study, runs: Sequence[Run], with_curves: Callable[[Run], Run] = lambda run: run
     ) -> None:
-        self.study = study
+        self.study, self.missing = study, max(0, study.runs - len(runs))
         self.errors = {run.entry.name: run.result.error for run in runs if run.result.error}
         groups = ([run for run in runs if run.entry.key == key] for key in study.contenders)
         own = {x[0].entry.name: x for x in groups if x and x[0].entry.name not in self.errors}

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import signal
 import time
 import webbrowser
@@ -10,11 +9,12 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 from typer import Argument, Option
 
 from ..errors import KoptError, unknown, whole_number
 from ..execution import budget as budgets
+from ..execution.gpus import share_gpus
+from ..report.console import Console
 from . import options, quiet
 
 app = typer.Typer(
@@ -27,43 +27,20 @@ app = typer.Typer(
 )
 
 
-def _console(stderr: bool = False) -> Console:
-    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-    console.width = console.width if console.is_terminal else 160
-    return console
-
-
-def _problem(name: str, data_dir: Path | None, **table_options: Any) -> Any:
+def _start(problem: str) -> None:
     from .. import problems
 
-    problems.check_name(name)
-    quiet.start_tensorflow()
-    problem = problems.load(name, data_dir, **table_options)
-    for note in problem.notes:
-        _console(stderr=True).print(note, soft_wrap=True)
-    return problem
+    problems.check_name(problem)
+    quiet.start_keras()
 
 
-def _check_picture(picture: Path | None) -> None:
-    if picture:
-        from ..report import figures
-
-        figures.check_picture(picture)
-
-
-def _present(comparisons: list[Any], as_json: bool, picture: Path | None) -> None:
-    from ..report import figures, terminal
+def _present(comparisons: list[Any], as_json: bool) -> None:
+    from ..report import terminal
 
     for comparison in comparisons:
-        terminal.show(comparison, _console(stderr=as_json))
-    if picture and comparisons[0].standings:
-        is_suite = len(comparisons) > 1
-        if figure := figures.profile(comparisons) if is_suite else figures.curves(comparisons[0]):
-            figures.save(figure, picture)
+        terminal.show(comparison, Console(stderr=as_json))
     if as_json:
-        results = [comparison.to_json() for comparison in comparisons]
-        suite = {"report": results[0]["report"], "comparisons": results}
-        print(json.dumps(results[0] if len(results) == 1 else suite, allow_nan=False))
+        terminal.print_json(comparisons)
 
 
 @app.command()
@@ -100,6 +77,7 @@ def compare(
     jobs: Annotated[int, Option(help="Local processes to use.")] = 1,
     scheduler: Annotated[str | None, Option(help="The address of a Dask scheduler.")] = None,
     tracking_uri: options.TrackingUri = None,
+    experiment: options.Experiment = None,
     fresh: Annotated[bool, Option("--fresh", help="Run finished trials again.")] = False,
     output: options.Output = Path("kopt-reports"),
     picture: options.Picture = None,
@@ -107,16 +85,18 @@ def compare(
 ) -> None:
     """Tune each optimizer alike, and say which is best."""
     began, allowed = time.monotonic(), budgets.seconds_of(budget)
-    _check_picture(picture)
     was_interrupted = False
+    if jobs > 1:
+        share_gpus()
+    table: dict[str, Any] = {"target": target, "task": task, "decimal": decimal, "dates": dates}
     with quiet.stdout_reserved(as_json):
-        loaded = _problem(problem, data_dir, target=target, task=task, decimal=decimal, dates=dates)
+        _start(problem)
         from .. import study
         from ..report.comparison import Interrupted
 
         run = functools.partial(
             study.compare,
-            loaded,
+            problem,
             optimizer or "default",
             metric=metric,
             # Starting up has used some of it.
@@ -126,18 +106,22 @@ def compare(
             epochs=epochs,
             batch_size=batch_size,
             schedule=schedule,
-            space=dict(map(options.parse_range, space or [])),
+            space=space,
             jobs=jobs,
             scheduler=scheduler,
             tracking_uri=tracking_uri,
+            experiment=experiment,
+            data_dir=data_dir,
+            **table,
             fresh=fresh,
             output=output,
+            picture=picture,
         )
         try:
             comparison = run()
         except Interrupted as stop:
             comparison, was_interrupted = stop.comparison, True
-    _present([comparison], as_json, picture)
+    _present([comparison], as_json)
     raise typer.Exit(130 if was_interrupted else 1 if comparison.errors else 0)
 
 
@@ -158,17 +142,18 @@ def train(
     dates: options.Dates = None,
     data_dir: options.DataDir = None,
     tracking_uri: options.TrackingUri = None,
+    experiment: options.Experiment = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Train once, at the optimizer's given settings."""
+    table: dict[str, Any] = {"target": target, "task": task, "decimal": decimal, "dates": dates}
     with quiet.stdout_reserved(as_json):
-        loaded = _problem(problem, data_dir, target=target, task=task, decimal=decimal, dates=dates)
+        _start(problem)
         from .. import study
         from ..report import terminal
-        from ..report.comparison import finite_or_none
 
         run = study.train(
-            loaded,
+            problem,
             optimizer or "adam",
             epochs=epochs,
             batch_size=batch_size,
@@ -176,14 +161,16 @@ def train(
             seed=seed,
             save=save,
             tracking_uri=tracking_uri,
+            experiment=experiment,
+            data_dir=data_dir,
+            **table,
         )
     result = run.result
     if result.error:
         raise KoptError(f"{run.entry.name} failed. {result.error}")
-    terminal.show_run(run, save, _console(stderr=as_json))
+    terminal.show_run(run, save, Console(stderr=as_json))
     if as_json:
-        scores = {name: result.last(name) for name in (*result.curves, *result.summary)}
-        print(json.dumps(finite_or_none({"run_id": run.id, "diverged": result.diverged, **scores})))
+        terminal.print_run_json(run)
     raise typer.Exit(1 if result.diverged else 0)
 
 
@@ -194,19 +181,23 @@ def report(
     ] = None,
     everything: Annotated[bool, Option("--all", help="Every problem in the store.")] = False,
     tracking_uri: options.TrackingUri = None,
+    experiment: options.Experiment = None,
     output: options.Output = Path("kopt-reports"),
     picture: options.Picture = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Rebuild the latest report from MLflow. Several problems get a performance profile."""
+    from ..report import figures
     from ..report.comparison import Comparison
     from ..report.files import prepare_folder, write
     from ..storage import archive
     from ..storage.client import Client
 
-    _check_picture(picture)
+    if picture:
+        figures.check_picture(picture)
     store = Client(tracking_uri, create=False)
-    found = archive.latest(store, problems or ())[: None if problems or everything else 1]
+    found = archive.latest(store, problems or (), experiment)
+    found = found if problems or everything else found[:1]
     curves = functools.partial(archive.with_curves, store)
     comparisons = [
         Comparison(study, archive.runs_of(store, at, study), None, curves) for at, study in found
@@ -214,7 +205,9 @@ def report(
     path = write(comparisons, prepare_folder(output))
     for comparison in comparisons:
         comparison.report = path
-    _present(comparisons, as_json, picture)
+    if picture:
+        figures.save_picture(comparisons, picture)
+    _present(comparisons, as_json)
 
 
 @app.command()
@@ -225,23 +218,24 @@ def ui(
     ] = None,
     browser: Annotated[bool, Option(help="Open the page in a browser.")] = True,
     tracking_uri: options.TrackingUri = None,
+    experiment: options.Experiment = None,
 ) -> None:
     """Open the latest comparison in MLflow, served to this machine only."""
     from ..storage import archive, server, view
     from ..storage.client import Client
 
     store = Client(tracking_uri, create=False)
-    experiment, _ = archive.latest(store, [problem] if problem else [])[0]
+    place, _ = archive.latest(store, [problem] if problem else [], experiment)[0]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
         contextlib.suppress(KeyboardInterrupt),
         server.reach(store.uri, port) as (address, process),
     ):
-        print(view.link(address, experiment), flush=True)
+        print(view.link(address, place), flush=True)
         if browser:
-            webbrowser.open(view.link(address, experiment))
+            webbrowser.open(view.link(address, place))
         if process:
-            _console(stderr=True).print("Press Ctrl-C to stop.")
+            Console(stderr=True).print("Press Ctrl-C to stop.")
             process.wait()
 
 
@@ -263,7 +257,11 @@ def paths(
     chosen = SURFACES[surface.lower()]
     steps = whole_number("steps", chosen.steps if steps is None else steps, 1, 100_000)
     figures.check_picture(output, (".png", ".svg", ".pdf", ".gif"))
-    quiet.start_tensorflow()
+    quiet.start_keras()
+    from kopt.backend import backend
+
+    if backend.name != "tensorflow":
+        raise KoptError(f"`kopt paths` runs on TensorFlow, but KERAS_BACKEND is {backend.name}.")
     from ..contenders.parsing import resolve
     from ..training.tensorflow.paths import follow
 
@@ -275,7 +273,7 @@ def paths(
 @app.command("list")
 def list_names() -> None:
     """List the optimizers, problems and schedules."""
-    quiet.start_tensorflow()
+    quiet.start_keras()
     from .. import problems
     from ..contenders import registry, schedules
 

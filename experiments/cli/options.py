@@ -5,8 +5,6 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ..errors import KoptError
-
 OPTIMIZER_FORMS = "adam, 'adam(beta_2=0.99)', keras.Adam or file.py:MyOptimizer"
 ProblemName = Annotated[
     str, Argument(help="A built-in problem, a CSV, TSV or Parquet file, or file.py:name.")
@@ -19,6 +17,10 @@ Optimizers = Annotated[
 ]
 Epochs = Annotated[int | None, Option(help="The problem's own by default; mostly 20.")]
 TrackingUri = Annotated[str | None, Option(help="MLflow's store; ./mlflow.db by default.")]
+Experiment = Annotated[
+    str | None,
+    Option(help="MLflow's experiment; MLFLOW_EXPERIMENT_NAME or kopt/<problem> by default."),
+]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object, and all else to stderr.")]
 Output = Annotated[Path, Option(help="The folder for the report and its tables.")]
 Picture = Annotated[
@@ -31,12 +33,3 @@ Decimal = Annotated[str | None, Option(help="A table's decimal mark, . or , if t
 Dates = Annotated[
     str | None, Option(help="day-first or month-first, if a table's dates are ambiguous.")
 ]
-
-
-def parse_range(text: str) -> tuple[str, tuple[float, float]]:
-    name, _, ends = text.partition("=")
-    try:
-        low, high = map(float, ends.split(":"))
-        return name.strip(), (low, high)
-    except ValueError:
-        raise KoptError(f"Write --space as NAME=LOW:HIGH. Received: {text!r}") from None

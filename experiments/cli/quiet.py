@@ -2,21 +2,20 @@
 
 import contextlib
 import gc
-import importlib
+import importlib.util
 import os
 import sys
 from collections.abc import Iterator
+
+from ..storage import failures
 
 
 def configure() -> None:
     """For kopt's own commands. A variable that the user has set is left alone."""
     defaults = {
-        "MLFLOW_DISABLE_TELEMETRY": "true",
-        "MLFLOW_MODEL_CATALOG_URI": "",
+        **failures.DEFAULTS,
         # MLflow logs a traceback for each error that it goes on to raise.
         "MLFLOW_LOGGING_LEVEL": "CRITICAL",
-        # MLflow would otherwise try a dead server for four minutes.
-        "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "3",
         "TF_CPP_MIN_LOG_LEVEL": "3",
     }
     for name, value in defaults.items():
@@ -37,11 +36,18 @@ def native_stderr_hidden() -> Iterator[None]:
         os.close(original)
 
 
-def start_tensorflow() -> None:
+def start_keras() -> None:
     with native_stderr_hidden():
-        from ..training.tensorflow import start
+        import keras
 
-        start.announce()
+        if keras.backend.backend() == "tensorflow":
+            from ..training.tensorflow import start
+
+            start.announce()
+        elif importlib.util.find_spec("tensorflow"):
+            # Keras imports it anyway, to seed it.
+            with contextlib.suppress(ImportError):
+                importlib.import_module("tensorflow")
         # A user's file may load a model that was saved with a kopt optimizer.
         importlib.import_module("kopt._api")
     # Otherwise each full garbage collection walks the million objects that the import made.

@@ -1,15 +1,18 @@
 """A contender: one optimizer with one batch size and one schedule."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kopt.wrappers import within
+
 from ..errors import KoptError, unknown, whole_number
 from ..problems.problem import Problem
 from . import parsing, schedules
-from .specs import OptimizerSpec, settings_of
+from .specs import OptimizerSpec
 
 MAX_CONTENDERS = 200
 
@@ -30,7 +33,7 @@ class Contender:
 
     @functools.cached_property
     def _defaults(self) -> dict[str, Any]:
-        return settings_of(self.spec.make({}))
+        return self.spec.defaults()
 
     def scheduled(self, tuned: Mapping[str, Any], fixed: bool = False) -> dict[str, Any]:
         """The tuned values, with the schedule for `learning_rate`.
@@ -85,6 +88,18 @@ def _schedule(name: Any) -> str | None:
     return spelled
 
 
+def _check_schedule(problem: Problem, spec: OptimizerSpec, shape: str | None) -> None:
+    is_asked = shape not in (None, "constant")
+    if is_asked and spec.has_schedule:
+        raise KoptError(f"{spec.label} has a schedule of its own, so it can't take {shape}.")
+    if is_asked and not spec.takes_rate:
+        raise KoptError(f"{spec.label} runs as it was made, so it can't take {shape}.")
+    if problem.sets_rate and (is_asked or spec.has_schedule):
+        raise KoptError(
+            f"One of the problem's callbacks sets the rate, so {spec.label} can't have a schedule."
+        )
+
+
 def line_up(
     problem: Problem, optimizers: Any, batch_size: Any, schedule: Any, epochs: int
 ) -> list[Contender]:
@@ -95,14 +110,14 @@ def line_up(
     for spec, size, shape in itertools.product(
         parsing.resolve(_several(optimizers)), sizes, shapes
     ):
-        if shape not in (None, "constant") and spec.has_schedule:
-            raise KoptError(f"{spec.label} has a schedule of its own, so it can't take {shape}.")
+        _check_schedule(problem, spec, shape)
         parts = [spec.label]
         if size not in (problem.batch_size, "stream"):
             parts.append(f"batch {size}")
         if shape and shape != "constant":
             parts.append(shape)
-        needs_none = spec.has_schedule or getattr(spec.kind, "keeps_average", False)
+        keeps_average = getattr(spec.kind, "keeps_average", False)
+        needs_none = keeps_average or problem.sets_rate or not spec.takes_rate
         shape = shape or ("constant" if needs_none else schedules.DEFAULT)
         batches = problem.train.batch_count(size)
         contenders.append(Contender(", ".join(parts), spec, size, shape, epochs, batches))
@@ -115,3 +130,19 @@ def as_compiled(problem: Problem, spec: OptimizerSpec, epochs: int) -> Contender
     """The user's own optimizer, on the problem's own batches, and with nothing added."""
     size = _batch_size(problem, None)
     return Contender(spec.label, spec, size, "constant", epochs, problem.train.batch_count(size))
+
+
+def treated_alike(
+    contenders: list[Contender], settings: Mapping[str, Any], has_batch_norm: bool
+) -> list[Contender]:
+    """With the problem's settings, and with fresh batch-norm statistics for all if for any.
+
+    Schedule-Free needs those, but they help any optimizer, and mustn't be why it wins.
+    """
+    specs = [x.spec.inheriting(settings) if settings else x.spec for x in contenders]
+    if has_batch_norm:
+        averages = [any(x.keeps_average for x in within(spec.make({}))) for spec in specs]
+        for i, keeps_average in enumerate(averages):
+            if any(averages) and not keeps_average:
+                specs[i] = specs[i].with_options(refresh_batch_norm=True)
+    return [dataclasses.replace(x, spec=spec) for x, spec in zip(contenders, specs, strict=True)]

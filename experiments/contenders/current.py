@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kopt.backend.keras_internals import rate_source
-from kopt.wrappers import inner_optimizer
+from kopt.wrappers import inner_optimizer, parts_of
 
-from .parsing import from_instance
-from .specs import OptimizerSpec, settings_of
+from .parsing import from_instance, options_of
+from .specs import CLIPPING, OptimizerSpec, settings_of
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,12 @@ class CurrentSpec(OptimizerSpec):
 
     config: Mapping[str, Any] = field(default_factory=dict)
 
-    def make(self, settings: Mapping[str, Any]) -> Any:
+    def _construct(self, settings: Mapping[str, Any]) -> Any:
         return self.kind.from_config(dict(self.config))  # type: ignore[attr-defined]
+
+    @property
+    def takes_rate(self) -> bool:
+        return False
 
     @property
     def is_users(self) -> bool:
@@ -29,7 +33,7 @@ class CurrentSpec(OptimizerSpec):
     @property
     def label(self) -> str:
         """Such as `your Adam(0.001)`."""
-        call = self.code({}).replace("learning_rate=", "", 1)
+        call = self._call({}).replace("learning_rate=", "", 1)
         for home in (
             "keras.optimizers.schedules.",
             "keras.optimizers.",
@@ -45,6 +49,7 @@ def current_spec(compiled: Any) -> CurrentSpec:
     rate, described = rate_source(optimizer), OptimizerSpec(type(optimizer))
     with warnings.catch_warnings(action="ignore"):
         config = optimizer.get_config()
+        config.pop("name", None)
         # One without defaults, such as a `MultiOptimizer`, goes by its class's name alone.
         with contextlib.suppress(Exception):
             described = from_instance(optimizer)
@@ -56,4 +61,14 @@ def current_spec(compiled: Any) -> CurrentSpec:
                 rate if callable(rate) else settings_of(optimizer)["learning_rate"]
             )
             given = {"learning_rate": config["learning_rate"]} | given
-    return CurrentSpec(type(optimizer), given, inner=described.inner, config=config)
+    return CurrentSpec(
+        type(optimizer), given, inner=described.inner, options=options_of(optimizer), config=config
+    )
+
+
+def problem_settings(compiled: Any) -> dict[str, Any]:
+    """Those of the user's optimizer that answer to the model and the machine, whatever the rule."""
+    names = (*CLIPPING, "gradient_accumulation_steps", "loss_scale_factor")
+    first, *others = parts_of(compiled)
+    found = {name: getattr(first, name) for name in names if getattr(first, name, None)}
+    return {name: x for name, x in found.items() if all(getattr(y, name) == x for y in others)}

@@ -1,4 +1,4 @@
-"""Which optimizers a user means: names, groups, calls, classes and instances."""
+"""Which optimizers a user means: names, groups, calls, classes, instances and functions."""
 
 import ast
 import inspect
@@ -9,15 +9,19 @@ from typing import Any
 import keras
 
 from kopt.algorithms.lookahead import Lookahead
+from kopt.backend.keras_internals import exclusions, optimizer_map, rate_source
+from kopt.options import refreshes_batch_norm
+from kopt.wrappers import inner_optimizer
 
 from ..errors import KoptError, describe
 from ..records import Range
-from .registry import GROUPS, class_named
+from .composed import FunctionSpec, MultiSpec, from_function
+from .registry import GROUPS, named
 from .specs import OptimizerSpec, settings_of
 
 
 def resolve(requested: Iterable[Any]) -> list[OptimizerSpec]:
-    """Specs for names, groups, calls such as `adam(beta_2=0.99)`, classes and instances."""
+    """Specs for names, groups, calls such as `adam(beta_2=0.99)`, and objects."""
     specs: list[OptimizerSpec] = []
     for item in requested:
         group = GROUPS.get(item.strip().lower()) if isinstance(item, str) else None
@@ -26,7 +30,7 @@ def resolve(requested: Iterable[Any]) -> list[OptimizerSpec]:
             twin = next((x for x in specs if x.label == spec.label), None)
             if twin is None:
                 specs.append(spec)
-            elif twin.kind is not spec.kind:
+            elif twin.kind is not spec.kind or (isinstance(spec, FunctionSpec) and twin != spec):
                 raise KoptError(f"Two different optimizers are called {spec.label}. Rename one.")
     if not specs:
         raise KoptError("No optimizers were given.")
@@ -46,32 +50,67 @@ def _spec(item: Any) -> OptimizerSpec:
     if isinstance(item, str):
         return _parse(item.strip())
     if isinstance(item, keras.optimizers.Optimizer):
-        return from_instance(item)
+        return from_instance(inner_optimizer(item))
     if isinstance(item, type) and issubclass(item, keras.optimizers.Optimizer):
         return OptimizerSpec(item)
-    raise KoptError(f"Expected an optimizer's name, class or instance. Received: {item!r}")
+    if callable(item) and not isinstance(item, type):
+        return from_function(item)
+    raise KoptError(
+        "Expected an optimizer's name, class or instance, or a function that makes one. "
+        f"Received: {item!r}"
+    )
+
+
+def options_of(optimizer: Any) -> dict[str, Any]:
+    """What has been done to it that no config holds."""
+    options: dict[str, Any] = {}
+    if pattern := exclusions(optimizer)[0]:
+        # Keras joins the names in an order that differs from one process to the next.
+        is_plain = not re.search(r"[(\[\\]", pattern)
+        options["exclude_from_weight_decay"] = sorted(pattern.split("|")) if is_plain else [pattern]
+    if refreshes_batch_norm(optimizer):
+        options["refresh_batch_norm"] = True
+    return options
+
+
+def _from_multi(optimizer: Any) -> MultiSpec:
+    routes = optimizer_map(optimizer)
+    if not isinstance(routes, keras.optimizers.OptimizerMap):
+        raise KoptError(
+            "This MultiOptimizer's optimizers can't be made anew for each trial. Give it an "
+            "`OptimizerMap`, or pass a function that makes it."
+        )
+    parts = {pattern: from_instance(x) for pattern, x in routes.items()}
+    kind, default = keras.optimizers.MultiOptimizer, from_instance(routes.default_optimizer)
+    return MultiSpec(kind, options=options_of(optimizer), default=default, parts=parts)
 
 
 def from_instance(optimizer: Any) -> OptimizerSpec:
-    """An instance's arguments count as given where they differ from the defaults."""
-    kind, config = type(optimizer), optimizer.get_config()
+    """An instance's rate counts as given, and so do its arguments that aren't the defaults."""
+    if isinstance(optimizer, keras.optimizers.MultiOptimizer):
+        return _from_multi(optimizer)
+    if exclusions(optimizer)[1]:
+        raise KoptError(
+            f"This {type(optimizer).__name__} spares another model's variables from weight decay. "
+            "Name them with `var_names=` instead of `var_list=`."
+        )
+    kind, config, options = type(optimizer), optimizer.get_config(), options_of(optimizer)
     if isinstance(optimizer, Lookahead):
         own = {name: config[name] for name in ("sync_period", "slow_step_size")}
-        return OptimizerSpec(kind, own, inner=from_instance(optimizer.optimizer))
+        return OptimizerSpec(kind, own, inner=from_instance(optimizer.optimizer), options=options)
     if any(
         p.default is p.empty and p.kind == p.POSITIONAL_OR_KEYWORD
         for p in inspect.signature(kind).parameters.values()
     ):
-        raise KoptError(f"{kind.__name__} can't be compared: it has no defaults to tune from.")
-    defaults = settings_of(kind())
-    given = {name: x for name, x in settings_of(optimizer).items() if x != defaults.get(name)}
-    if isinstance(given.get("learning_rate"), dict):
-        given["learning_rate"] = keras.optimizers.schedules.deserialize(
-            given["learning_rate"], {type(x).__name__: type(x) for x in vars(optimizer).values()}
-        )
-    elif getattr(optimizer, "_rate_was_given", False):
-        given["learning_rate"] = config["learning_rate"]
-    return OptimizerSpec(kind, given)
+        raise KoptError(f"{kind.__name__} has no defaults, so pass a function that makes it.")
+    defaults, own = settings_of(kind()), settings_of(optimizer)
+    given = {name: x for name, x in own.items() if x != defaults.get(name)}
+    if not isinstance(rate := rate_source(optimizer), keras.Variable):
+        given["learning_rate"] = rate
+    # kopt's optimizers know whether their rate was passed. Keras's don't.
+    elif getattr(optimizer, "_rate_was_given", True):
+        given["learning_rate"] = own["learning_rate"]
+    return OptimizerSpec(kind, given, options=options)
 
 
 def _parse(text: str) -> OptimizerSpec:
@@ -88,7 +127,11 @@ def _parse(text: str) -> OptimizerSpec:
         raise KoptError(
             f"Can't read {text!r}. Write arguments as names and literals: 'adam(beta_2=0.99)'."
         ) from None
-    kind, inner = class_named(name), None
+    kind, inner = named(name), None
+    if not isinstance(kind, type):
+        if arguments or node.args:
+            raise KoptError(f"{name} is no optimizer class, so it takes no arguments here.")
+        return _spec(kind)
     if node.args:
         if kind is not Lookahead:
             raise KoptError(f"Name the argument in {text!r}, as in 'adam(learning_rate=0.01)'.")

@@ -36,12 +36,17 @@ def _plain(name: str) -> str:
     return re.sub(r"[-_ ]", "", name).lower()
 
 
-def class_named(name: str) -> type:
+def named(name: str) -> Any:
+    """An optimizer's class. A file may also hold an instance, or a function that makes one."""
     if userfiles.is_reference(name):
-        kind = userfiles.load(name)
-        if not (isinstance(kind, type) and issubclass(kind, keras.optimizers.Optimizer)):
-            raise KoptError(f"{name} is not an optimizer class.")
-        return kind
+        found = userfiles.load(name)
+        if isinstance(found, type):
+            is_usable = issubclass(found, keras.optimizers.Optimizer)
+        else:
+            is_usable = isinstance(found, keras.optimizers.Optimizer) or callable(found)
+        if not is_usable:
+            raise KoptError(f"{name} is not an optimizer, or a class or function that makes one.")
+        return found
     wanted = _plain(name).replace("keras.optimizers.", "keras.").removeprefix("kopt.")
     for known, kind in (BUILT_IN | _KERAS).items():
         if _plain(known) == wanted:

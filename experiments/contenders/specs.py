@@ -1,35 +1,70 @@
 """An optimizer that is yet to be made: its class and its arguments."""
 
+import dataclasses
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import keras
 
 from kopt.optimizer import Optimizer
+from kopt.options import with_options
 from kopt.wrappers import inner_optimizer
 
 from ..records import Range
 from .registry import BUILT_IN
 
+CLIPPING = ("clipnorm", "clipvalue", "global_clipnorm")
+
 
 @dataclass(frozen=True)
 class OptimizerSpec:
-    """An optimizer class, the arguments that were given, and those given as a range to tune."""
+    """An optimizer's class and its arguments.
+
+    Attributes:
+        given: The arguments that name this contender.
+        ranges: Those that were given as a range to tune.
+        inherited: Those that the problem gives to all contenders.
+        options: For `kopt.with_options`.
+    """
 
     kind: type
     given: Mapping[str, Any] = field(default_factory=dict)
     ranges: Mapping[str, Range] = field(default_factory=dict)
     inner: "OptimizerSpec | None" = None
+    inherited: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)
 
     def make(self, settings: Mapping[str, Any]) -> Any:
+        made = self._construct(settings)
+        return with_options(made, **self.options) if self.options else made
+
+    def _construct(self, settings: Mapping[str, Any]) -> Any:
         wrapped = [self.inner.make({})] if self.inner else []
-        return self.kind(*wrapped, **{**self.given, **settings})
+        return self.kind(*wrapped, **{**self.given, **self.inherited, **settings})
+
+    def defaults(self) -> dict[str, Any]:
+        return settings_of(self.make({}))
+
+    def inheriting(self, settings: Mapping[str, Any]) -> Self:
+        """With the problem's settings, but for those of a kind that it has been given itself."""
+        own = self.defaults() | dict(self.ranges)
+        clips = any(own.get(name) for name in CLIPPING)
+        kept = {k: x for k, x in settings.items() if not (own.get(k) or (clips and k in CLIPPING))}
+        return dataclasses.replace(self, inherited=kept)
+
+    def with_options(self, **options: Any) -> Self:
+        return dataclasses.replace(self, options={**self.options, **options})
+
+    @property
+    def takes_rate(self) -> bool:
+        """Whether a number or a schedule for `learning_rate` becomes the optimizer's own."""
+        return not self.has_schedule
 
     @property
     def fixed(self) -> set[str]:
-        return {*self.given, *(self.inner.fixed if self.inner else ())}
+        return {*self.given, *self.inherited, *(self.inner.fixed if self.inner else ())}
 
     @property
     def rate_range(self) -> Range:
@@ -65,19 +100,25 @@ class OptimizerSpec:
     @property
     def label(self) -> str:
         name = {"kopt": self._name.lower(), "keras": f"keras.{self._name}"}.get(self._home)
-        arguments = _arguments(dict(sorted({**self.given, **self.ranges}.items())))
+        excluded = {k: x for k, x in self.options.items() if k == "exclude_from_weight_decay"}
+        arguments = as_arguments(dict(sorted({**self.given, **self.ranges, **excluded}.items())))
         arguments = [self.inner.label, *arguments] if self.inner else arguments
         return (name or self._name) + (f"({', '.join(arguments)})" if arguments else "")
 
     def code(self, settings: Mapping[str, Any]) -> str:
         """Python that makes this optimizer."""
+        call = self._call(settings)
+        options = ", ".join(as_arguments(self.options))
+        return f"kopt.with_options({call}, {options})" if options else call
+
+    def _call(self, settings: Mapping[str, Any]) -> str:
         home = {"kopt": "kopt.", "keras": "keras.optimizers."}.get(self._home, "")
         arguments = [self.inner.code({})] if self.inner else []
-        arguments += _arguments({**self.given, **settings})
+        arguments += as_arguments({**self.given, **self.inherited, **settings})
         return f"{home}{self._name}({', '.join(arguments)})"
 
 
-def _arguments(settings: Mapping[str, Any]) -> list[str]:
+def as_arguments(settings: Mapping[str, Any]) -> list[str]:
     return [f"{name}={_literal(value)}" for name, value in settings.items()]
 
 
@@ -88,7 +129,7 @@ def _literal(value: Any) -> str:
         homes = {"keras": "keras.optimizers.schedules.", "kopt": "kopt.schedules."}
         home = homes.get(type(value).__module__.partition(".")[0], "")
         peak = [repr(config.pop("peak"))] if "peak" in config else []
-        return f"{home}{type(value).__name__}({', '.join(peak + _arguments(config))})"
+        return f"{home}{type(value).__name__}({', '.join(peak + as_arguments(config))})"
     return repr(value)
 
 

@@ -1,11 +1,13 @@
 """A worker on a Dask cluster."""
 
+import contextlib
 import time
 from typing import Any
 
 from ..contenders.contender import Contender
 from ..errors import KoptError, describe
 from ..records import Result, Trial
+from ..training import probes
 from .remote import RemoteWorker, work
 
 _PATIENCE_SECONDS = 60
@@ -68,3 +70,13 @@ def connect(address: str) -> Any:
         client.close()
         raise KoptError(f"The Dask scheduler at {address} has no workers.") from None
     return client
+
+
+def machines(address: str) -> list[str]:
+    """The kinds of machine that its workers are."""
+    with contextlib.closing(connect(address)) as client:
+        asked = [client.submit(probes.machine, workers=[x], pure=False) for x in client.nthreads()]
+        try:
+            return sorted({x.result(timeout=2 * _PATIENCE_SECONDS) for x in asked})
+        except Exception as error:
+            raise KoptError(f"A Dask worker can't run kopt. {describe(error)}") from error

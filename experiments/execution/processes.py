@@ -1,13 +1,15 @@
 """A worker in a local process."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import loky
 
 from ..records import Result
-from .remote import RemoteWorker, work
+from .remote import NewWorkerError, RemoteWorker, work
 
 _THREAD_LIMITS = ("TF_NUM_INTRAOP", "TF_NUM_INTEROP", "OMP_NUM", "OPENBLAS_NUM")
 
@@ -40,17 +42,20 @@ class ProcessWorker(RemoteWorker):
         super().__init__(*study)
         threads = max(1, loky.cpu_count() // jobs)
         self._environment = {f"{name}_THREADS": str(threads) for name in _THREAD_LIMITS}
+        self._environment["KERAS_BACKEND"] = keras.backend.backend()
         self._process: Any = None
 
     def _run(self, task: bytes) -> Result | None:
         if self.retired:
             return None
-        package = None if self._process else self._package
         self._process = self._process or loky.ProcessPoolExecutor(
             1, initializer=_initializer(), initargs=(os.getpid(),), env=self._environment
         )
         try:
-            return self._process.submit(work, self._study, package, task).result()
+            # loky replaces a process that has grown, without a word, so any may be a new one.
+            with contextlib.suppress(NewWorkerError):
+                return self._process.submit(work, self._study, None, task).result()
+            return self._process.submit(work, self._study, self._package, task).result()
         except loky.BrokenProcessPool:
             self._process = None
             return None

@@ -38,6 +38,10 @@ def pack(problem: Problem) -> bytes:
         ) from error
 
 
+class NewWorkerError(Exception):
+    """The worker has yet to be sent the problem."""
+
+
 # A worker's state: one study's trainer.
 _lock = threading.Lock()
 _current: dict[str, tuple[Any, Trainer]] = {}
@@ -46,8 +50,10 @@ _current: dict[str, tuple[Any, Trainer]] = {}
 def work(study: str, package: bytes | None, task: bytes) -> Result:
     with _lock:
         if study not in _current:
-            assert package is not None
+            if package is None:
+                raise NewWorkerError
             _current.clear()
+            userfiles.forget()
             context, problem = cloudpickle.loads(package)
             _enter(*context)
             _current[study] = context, Trainer(problems.load(problem))

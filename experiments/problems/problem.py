@@ -1,20 +1,25 @@
 """What is compared on: a model, its loss, and three splits of data."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import keras
 
-from ..errors import KoptError, whole_number
+from ..errors import KoptError, known_keywords, whole_number
+from . import callbacks as trial_callbacks
+from . import weighting
 from .resampling import Pool, Resampler, classes_of
-from .splits import Arrays, Stream, is_stream
+from .splits import Arrays
+from .streams import Stream, is_stream
 
 
 class Splits(NamedTuple):
     train: Any
     validation: Any
     test: Any
+    stopping: Any = None
+    """The callbacks' validation data, where the rows that score a trial are kept from them."""
 
 
 class Problem:
@@ -23,18 +28,22 @@ class Problem:
     Args:
         build_model: Returns a new, compiled Keras model. Its optimizer is replaced.
         train: `(x, y)` or `(x, y, sample_weight)`: arrays, DataFrames, or dicts and lists of them.
-            Or a stream of batches: a `tf.data.Dataset`, a `PyDataset`, or a function that
-            returns one.
+            Or a stream of batches: a `tf.data.Dataset`, a `PyDataset`, a PyTorch `DataLoader`, or a
+            function that returns one.
         validation: The same. If missing, each replicate draws its own 15% of the training arrays.
         test: The same. If missing, a fixed 15%; a streamed problem then has no test loss.
         groups: For each training example, the group that it belongs to, such as its patient. No
             split that kopt makes divides a group.
+        class_weight: As for `fit`. It weights the training loss only.
+        callbacks: A function that returns new callbacks for a trial. If they may watch validation
+            data and kopt makes the splits, they get another 15% of the rows.
         name: Runs go to the MLflow experiment `kopt/<name>`.
         epochs: The default for comparisons.
         batch_size: The default for comparisons.
         notes: Sentences for the report, such as how the data were prepared.
     """
 
+    @known_keywords
     def __init__(
         self,
         build_model: Callable[[], keras.Model],
@@ -43,6 +52,8 @@ class Problem:
         test: Any = None,
         *,
         groups: Any = None,
+        class_weight: Mapping[int, float] | None = None,
+        callbacks: Callable[[], Any] | None = None,
         name: str | None = None,
         epochs: int = 20,
         batch_size: int = 32,
@@ -50,8 +61,17 @@ class Problem:
     ) -> None:
         if isinstance(build_model, keras.Model) or not callable(build_model):
             raise KoptError("`build_model` must be a function that returns a new, compiled model.")
+        if callbacks is not None and not callable(callbacks):
+            raise KoptError(
+                "`callbacks` must be a function that makes new ones for each trial, as in "
+                "`callbacks=lambda: [keras.callbacks.EarlyStopping()]`."
+            )
         self.build_model, self.name, self.notes = build_model, name, notes
-        self.epochs = epochs
+        self.epochs, self.callbacks = epochs, callbacks
+        self.class_weight = None if class_weight is None else weighting.checked(class_weight)
+        examples = trial_callbacks.made(callbacks)
+        self.sets_rate = any(map(trial_callbacks.sets_rate, examples))
+        self._is_watched = any(map(trial_callbacks.may_watch_validation, examples))
         self.batch_size = whole_number("batch_size", batch_size, 1, 10**9)
         self.source: str | None = None
         self.pool = train if isinstance(train, Pool) else None
@@ -65,8 +85,14 @@ class Problem:
         )
         if not self.pool:
             self._plan_splits(groups)
+        if not self.pool:
+            self.train = self._weighted(self.train)
+        self.stopping: Any = None
         self._latest: tuple[int, Splits] | None = None
-        self.train, self.validation, self.test = self.splits(0)
+        self.train, self.validation, self.test, self.stopping = self.splits(0)
+
+    def _weighted(self, train: Any) -> Any:
+        return train.weighted(self.class_weight) if self.class_weight else train
 
     def _plan_splits(self, groups: Any) -> None:
         whole = self.train
@@ -93,20 +119,26 @@ class Problem:
     def splits(self, seed: int) -> Splits:
         """A replicate's data. `train`, `validation` and `test` hold those of seed 0."""
         if self.pool is None:
-            return Splits(self.train, self.validation, self.test)
+            return Splits(self.train, self.validation, self.test, self.stopping)
         if self._latest is None or self._latest[0] != seed:
-            train, validation = self.pool.resampler.draw(seed)
-            whole, apart = Arrays(self.pool.prepare(train), "train"), self.pool.resampler.test
-            test = whole.take(apart, "test") if len(apart) else self.test
-            self._latest = (
-                seed,
-                Splits(whole.take(train, "train"), whole.take(validation, "validation"), test),
-            )
+            self._latest = seed, self._draw(self.pool, seed)
         return self._latest[1]
+
+    def _draw(self, pool: Pool, seed: int) -> Splits:
+        (train, validation), stopping = pool.resampler.draw(seed), None
+        if self._is_watched:
+            train, stopping = pool.resampler.set_aside(train, seed)
+        whole, apart = Arrays(pool.prepare(train), "train"), pool.resampler.test
+        return Splits(
+            self._weighted(whole.take(train, "train")),
+            whole.take(validation, "validation"),
+            whole.take(apart, "test") if len(apart) else self.test,
+            None if stopping is None else whole.take(stopping, "stopping"),
+        )
 
     def on_one_split(self, seed: int = 0) -> "Problem":
         """A copy that gives every seed this replicate's data."""
         fixed = copy.copy(self)
-        fixed.train, fixed.validation, fixed.test = self.splits(seed)
+        fixed.train, fixed.validation, fixed.test, fixed.stopping = self.splits(seed)
         fixed.pool = fixed.source = None
         return fixed

@@ -83,6 +83,10 @@ class Resampler:
         """The training and the validation rows."""
         return self._hold_out(self.seen, np.random.default_rng([seed, 1]))
 
+    def set_aside(self, train: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        """The training rows that remain, and as many others as there are validation rows."""
+        return self._hold_out(train, np.random.default_rng([seed, 2]))
+
 
 @dataclass(frozen=True)
 class Pool:

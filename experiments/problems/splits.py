@@ -1,4 +1,4 @@
-"""One split of a problem's data: arrays in memory, or a stream of batches."""
+"""One split of a problem's data, as arrays in memory."""
 
 import functools
 import hashlib
@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from ..errors import KoptError
-from ..seeding import untouched_random_state
+from . import weighting
 
 
 def hash_arrays(arrays: Iterable[Any], hasher: Any = None) -> str:
@@ -79,6 +79,9 @@ class Arrays:
     def take(self, rows: np.ndarray, split: str) -> "Arrays":
         return Arrays(self.map(lambda x: x[rows]), split)
 
+    def weighted(self, class_weight: dict[int, float]) -> "Arrays":
+        return Arrays(weighting.weighted(self.data, class_weight), "train")
+
     def batch_length(self, batch_size: int | str) -> int:
         return self.examples if isinstance(batch_size, str) else min(batch_size, self.examples)
 
@@ -93,92 +96,21 @@ class Arrays:
         """All about the arrays but their length and contents."""
         return repr(self.map(lambda x: f"{x.dtype.kind}{x.dtype.itemsize}{x.shape[1:]}"))
 
-    @property
-    def numbers_per_example(self) -> int:
-        return sum(x[0].size if x.ndim > 1 else 1 for x in self._leaves())
-
-    @property
-    def fingerprint(self) -> str:
+    def fingerprint(self, epochs: int) -> str:
         return repr(self.map(lambda x: hash_arrays([x])))
 
-
-def is_stream(data: Any) -> bool:
-    return (
-        isinstance(data, keras.utils.PyDataset) or hasattr(data, "element_spec") or callable(data)
-    )
-
-
-class Stream:
-    """Batches from `tf.data`, a `PyDataset`, or a function that makes either one anew."""
-
-    is_stream = True
-
-    def __init__(self, source: Any, split: str) -> None:
-        self.source, self.split = source, split
-
-    def open(self) -> Any:
-        dataset = self.source() if callable(self.source) else self.source
-        if isinstance(dataset, keras.utils.PyDataset):
-            endless = dataset.num_batches is None
-        elif hasattr(dataset, "cardinality"):
-            endless = int(dataset.cardinality()) == -1
-        else:
-            raise KoptError(f"`{self.split}` must give a `tf.data.Dataset` or a `PyDataset`.")
-        if endless:
-            raise KoptError(f"The {self.split} stream never ends. One pass must be one epoch.")
-        return dataset
-
-    @staticmethod
-    def epoch(dataset: Any) -> Iterator[Any]:
-        if not isinstance(dataset, keras.utils.PyDataset):
-            yield from dataset
-            return
-        dataset.on_epoch_begin()
-        for index in range(dataset.num_batches):
-            yield Arrays(dataset[index], "streamed").data
-        dataset.on_epoch_end()
-
-    @untouched_random_state()
-    def first_batch(self) -> Any:
-        keras.utils.set_random_seed(0)
-        for batch in self.epoch(self.open()):
-            return batch
-        raise KoptError(f"The {self.split} stream is empty.")
-
-    def forget(self) -> None:
-        """What the stream reads may have changed since it was counted."""
-        self.__dict__.pop("_census", None)
-
-    @functools.cached_property
-    @untouched_random_state()
-    def _census(self) -> tuple[int, int, str]:
-        """Batches, examples and a hash of the contents, from one pass."""
-        keras.utils.set_random_seed(0)
-        batches, examples, hasher = 0, 0, hashlib.sha256()
-        for batch in self.epoch(self.open()):
-            parts = [x for x in keras.tree.flatten(batch) if x is not None]
-            if len(parts[0].shape) == 0:
-                raise KoptError(f"The {self.split} stream gives single examples. Batch it.")
-            batches, examples = batches + 1, examples + parts[0].shape[0]
-            hash_arrays((x for part in parts for x in _dense_parts(part)), hasher)
-        if not batches:
-            raise KoptError(f"The {self.split} stream is empty.")
-        return batches, examples, hasher.hexdigest()
-
-    def batch_count(self, batch_size: int | str) -> int:
-        return self._census[0]
-
     @property
-    def examples(self) -> int:
-        return self._census[1]
+    def evaluation_batch_size(self) -> int:
+        numbers_per_example = sum(math.prod(x.shape[1:]) for x in self._leaves())
+        return 512 if numbers_per_example < 2048 else 64
 
-    @property
-    def fingerprint(self) -> str:
-        return self._census[2]
+    def orders(self, seed: int) -> Iterator[np.ndarray]:
+        """Each epoch's order of the rows. The seed alone decides them."""
+        rng = np.random.default_rng(seed)
+        while True:
+            yield rng.permutation(self.examples).astype("int32")
 
 
-def _dense_parts(x: Any) -> list[Any]:
-    """The tensors that a ragged or a sparse one is made of."""
-    if hasattr(x, "nested_row_splits"):
-        return [x.flat_values, *x.nested_row_splits]
-    return [x.indices, x.values, x.dense_shape] if hasattr(x, "dense_shape") else [x]
+def as_fit_gives(batch: Any) -> Any:
+    """Arrays without targets reach a model's step as they are, and not in a tuple of one."""
+    return batch[0] if len(batch) == 1 and not isinstance(batch[0], tuple) else batch

@@ -261,3 +261,11 @@ def check_picture(path: Path, suffixes: Sequence[str] = (".png", ".svg", ".pdf")
 @style
 def save(figure: Figure, path: Path) -> None:
     figure.savefig(path, dpi=100)
+
+
+def save_picture(comparisons: Sequence[Comparison], path: Path) -> None:
+    """One comparison's curves, or the profile of several."""
+    if comparisons[0].standings:
+        figure = profile(comparisons) if len(comparisons) > 1 else curves(comparisons[0])
+        if figure:
+            save(figure, path)

@@ -5,11 +5,12 @@ import math
 import time
 from collections.abc import Iterator
 
-from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from ..errors import printable
 from ..protocol.racing import Round
 from ..records import Run
+from .console import Console
 from .wording import counted, duration
 
 _LONG_SECONDS = 120
@@ -29,7 +30,7 @@ class Tracker:
 
     def on_round(self, asked: Round) -> None:
         self._left = sum(map(len, asked.waves)) + asked.later
-        self._leader = asked.leader
+        self._leader = asked.leader and printable(asked.leader)
 
     def on_run(self, run: Run, seconds: float | None) -> None:
         self._done, self._left = self._done + 1, max(0, self._left - 1)
@@ -80,9 +81,7 @@ class Tracker:
 
 @contextlib.contextmanager
 def shown(contenders: int, workers: int, deadline: float, visible: bool) -> Iterator[Tracker]:
-    console = Console(
-        stderr=True, quiet=not visible, markup=False, emoji=False, highlight=False, soft_wrap=True
-    )
+    console = Console(stderr=True, quiet=not visible, soft_wrap=True)
     bar = Progress(
         BarColumn(),
         TextColumn("{task.description}", markup=False),

@@ -1,14 +1,16 @@
 """A comparison in the terminal."""
 
+import json
+from collections.abc import Sequence
 from pathlib import Path
 
 from rich import box
-from rich.console import Console
 from rich.table import Table
 
 from ..records import Run
 from . import tables, wording
-from .comparison import Comparison
+from .comparison import Comparison, finite_or_none
+from .console import Console
 
 _STYLES = {"best": "bold green", "worse": "dim"}
 
@@ -57,3 +59,20 @@ def show_run(run: Run, saved: Path | None, console: Console) -> None:
             console.print(f"  {name:<20} {result.last(name):.4g}")
     if saved:
         console.print("Nothing was saved." if result.diverged else f"Saved {saved}")
+
+
+def show_notes(notes: Sequence[str]) -> None:
+    for note in notes:
+        Console(stderr=True).print(note, soft_wrap=True)
+
+
+def print_json(comparisons: Sequence[Comparison]) -> None:
+    results = [comparison.to_json() for comparison in comparisons]
+    suite = {"report": results[0]["report"], "comparisons": results}
+    print(json.dumps(results[0] if len(results) == 1 else suite, allow_nan=False))
+
+
+def print_run_json(run: Run) -> None:
+    result = run.result
+    scores = {name: result.last(name) for name in (*result.curves, *result.summary)}
+    print(json.dumps(finite_or_none({"run_id": run.id, "diverged": result.diverged, **scores})))

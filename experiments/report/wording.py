@@ -69,6 +69,17 @@ def _lead(board: Leaderboard, best: Standing) -> str:
 
 
 def verdict(board: Leaderboard) -> str:
+    if not board.missing:
+        return _verdict(board)
+    study = board.study
+    winner = f", and {study.winner} was best by all of them" if study.winner else ""
+    return (
+        f"The store has lost {board.missing:,} of this study's {counted(study.runs, 'run')}"
+        f"{winner}. Compare again to make them anew. By those that remain: {_verdict(board)}"
+    )
+
+
+def _verdict(board: Leaderboard) -> str:
     best, study = board.best, board.study
     if best is None:
         return (
@@ -89,6 +100,10 @@ def verdict(board: Leaderboard) -> str:
     if not study.fresh_splits:
         sentences.append("This holds for this one validation set.")
     return ("" if study.finished else "Unfinished. So far: ") + " ".join(sentences)
+
+
+def _is_refreshed(standing: Standing) -> bool:
+    return "refresh_batch_norm=True" in standing.finals[0].code
 
 
 def caveats(board: Leaderboard) -> list[str]:
@@ -116,6 +131,11 @@ def caveats(board: Leaderboard) -> list[str]:
                 f"{name}: its schedule has a fixed length. "
                 "For other epochs or batches, change `steps=`."
             )
+    if board.users and any(_is_refreshed(x) for x in board.standings):
+        notes.append(
+            "The contenders get fresh batch-norm statistics, as their code says. Your optimizer "
+            "runs untouched, so part of a gain against it may come from those."
+        )
     if any("timing" in run.result.facts for x in board.standings for run in x.runs):
         notes.append("Seconds were measured with trials running side by side.")
     return notes

@@ -9,10 +9,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ..errors import KoptError, unknown
-from ..records import Run, Study
+from ..records import Run, Study, digest
 from . import codec, view
-from .client import Client
+from .client import Client, chosen_experiment
 
+_LATEST = "kopt.latest"
 _REPORTED_CURVES = ("val_loss", "train_loss", "updates", "examples", "train_seconds")
 
 
@@ -38,7 +39,11 @@ def publish(store: Client, experiment: str, study: Study) -> None:
     """Make this the comparison that `kopt report` and `kopt ui` show."""
     manifest = {"format": study.format, "time": time.time(), "study": dataclasses.asdict(study)}
     text = json.dumps(manifest, ensure_ascii=False, separators=(",", ":"))
-    store.tag_experiment(experiment, "kopt.latest", text)
+    # An experiment that the user has named may hold several problems.
+    other = store.experiment_tags(experiment).get(_LATEST)
+    if other and (problem := json.loads(other)["study"]["problem"]) != study.problem:
+        store.tag_experiment(experiment, f"{_LATEST}.{digest(problem)}", other)
+    store.tag_experiment(experiment, _LATEST, text)
     store.tag_experiment(experiment, view.TAG, view.state(study))
 
 
@@ -47,13 +52,18 @@ def with_curves(store: Client, run: Run, names: Iterable[str] = _REPORTED_CURVES
     return dataclasses.replace(run, result=dataclasses.replace(run.result, curves=curves))
 
 
-def latest(store: Client, problems: Iterable[str] = ()) -> list[tuple[str, Study]]:
+def latest(
+    store: Client, problems: Iterable[str] = (), experiment: str | None = None
+) -> list[tuple[str, Study]]:
     """The experiment and last comparison of these problems; or of all, the newest first."""
-    found = {
-        problem: (experiment, json.loads(tags["kopt.latest"]))
-        for problem, (experiment, tags) in store.experiments().items()
-        if "kopt.latest" in tags
-    }
+    manifests = [
+        (at, json.loads(text))
+        for at, tags in store.experiments(_LATEST, chosen_experiment(experiment)).items()
+        for name, text in tags.items()
+        if name.startswith(_LATEST)
+    ]
+    manifests.sort(key=lambda x: x[1]["time"])
+    found = {manifest["study"]["problem"]: (at, manifest) for at, manifest in manifests}
     if not found:
         raise KoptError("This store holds no comparison. Run `kopt compare` first.")
     codec.check_format(max(manifest["format"] for _, manifest in found.values()))

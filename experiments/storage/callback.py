@@ -1,11 +1,9 @@
 """Logging a user's own `fit` to MLflow."""
 
-import contextlib
 import math
 import time
-import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -13,66 +11,96 @@ import numpy as np
 from keras import ops
 
 from kopt.backend import backend
+from kopt.backend.keras_models import new_train_function
 from kopt.wrappers import inner_optimizer
 
 from ..contenders.specs import OptimizerSpec, settings_of
 from ..records import has_diverged
 from ..training import probes
-from . import codec
-from .client import Client, active_run
-from .interface import StoreError
+from . import client, codec
+from .outbox import Outbox
+
+_TOTALS = ("examples", "updates", "train_seconds")
+
+
+class _Listener(probes.GradientProbe):
+    """The model's step, compiled anew so that it tells the gradient's norm and the batch's size."""
+
+    def __init__(self, model: keras.Model, period: int) -> None:
+        super().__init__(model.optimizer, period)
+        self.original = model.train_function
+        self._send_size, self.batch_size = backend.side_channel()
+        self._step = self.around(new_train_function(model, self._count))
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._step(*arguments)
+
+    def _count(self, batch: Any) -> Any:
+        first = next(x for x in keras.tree.flatten(batch) if x is not None)
+        size = ops.cast(ops.shape(first)[0], "float32")
+        backend.once_for_replicas(self._note_size, [size])
+        return batch
+
+    def _note_size(self, sizes: Callable[[], list[Any]]) -> None:
+        self._when_due(lambda: self._send_size(*sizes()))
 
 
 class TrackingCallback(keras.callbacks.Callback):
     """Logs what `compare` logs, for any Keras optimizer on any backend.
 
-    It writes into the active MLflow run, or else into a new run of `kopt/<experiment>`.
+    It writes into the active MLflow run, or that of `MLFLOW_RUN_ID`, or else into a new one.
 
     Args:
-        experiment: The experiment's name after `kopt/`.
+        experiment: A new run goes to `kopt/<experiment>`. By default, it goes to
+            `MLFLOW_EXPERIMENT_NAME`, or else to `kopt/fit`.
         tracking_uri: MLflow's default store by default.
         seed: Logged as a param, since Keras doesn't say which seed was set.
     """
 
     def __init__(
-        self, experiment: str = "fit", tracking_uri: str | None = None, seed: int | None = None
+        self,
+        experiment: str | None = None,
+        tracking_uri: str | None = None,
+        seed: int | None = None,
     ) -> None:
         super().__init__()
         self.experiment, self.tracking_uri, self.seed = experiment, tracking_uri, seed
         self.run_id: str | None = None
-        self._abandon: Any = None
+        self._close: Any = None
         self._epoch_start: float | None = None
 
     def on_train_begin(self, logs: Any = None) -> None:
-        optimizer = inner_optimizer(self.model.optimizer)
+        model, optimizer = self.model, inner_optimizer(self.model.optimizer)
         label = OptimizerSpec(type(optimizer)).label
         self._params = settings_of(optimizer) | {"optimizer": label, "contender": label}
         self._params |= {"epochs": self.params["epochs"], "seed": self.seed}
-        self._totals = {"examples": 0.0, "train_seconds": 0.0}
+        self._compile_seconds: float | None = None
         self._is_first_epoch = True
         self._open_run(label)
-        if not hasattr(optimizer.apply, "probe"):
-            _listen(optimizer, self.params.get("steps") or 100)
-            self.model.make_train_function(force=True)
-        self._probe = optimizer.apply.probe
+        # After a `fit` that raised, the model still has the last listener.
+        if isinstance(model.train_function, _Listener):
+            model.train_function = model.train_function.original
+        self._listener = model.train_function = _Listener(model, self.params.get("steps") or 100)
 
     def _open_run(self, name: str) -> None:
-        if self._abandon:
-            self._abandon()
-        self._store, active = Client(self.tracking_uri), active_run()
-        if active and self.tracking_uri is None:
-            # A later `fit` in the same run carries its curves on.
-            self.run_id, self._step = active, len(self._store.history(active, "train_loss"))
-            return
-        self._step = 0
-        self.run_id = self._store.start(self._store.experiment(self.experiment), name, {})
+        if self._close:
+            self._close()
+        store = client.Client(self.tracking_uri)
+        active = None if self.tracking_uri else client.active_run()
+        self._step, self._totals, self._known = 0, dict.fromkeys(_TOTALS, 0.0), set()
+        self._updates, self._skips_validation = 0.0, bool(active and client.autologs_validation())
+        if active:
+            # A later `fit` in the same run carries its curves on. A param can't change.
+            logged = store.data(active)
+            self._step, self._known = store.last_step(active, "train_loss"), set(logged.params)
+            self._totals = {name: logged.metrics.get(name, 0.0) for name in _TOTALS}
+            if "updates" in logged.metrics:
+                self._updates = _number(self.model.optimizer.iterations)
+        chosen = None if self.experiment else client.chosen_experiment(None)
+        run = active or store.start(store.experiment(self.experiment or "fit", chosen), name, {})
+        self.run_id, self._outbox, self._owns_run = run, Outbox(store, run), not active
         # Keras tells a callback nothing when `fit` raises.
-        self._abandon = weakref.finalize(self, _end, self._store, self.run_id, "KILLED")
-
-    def _examples_so_far(self) -> int:
-        """Keras weights the loss by the examples in each batch, so its count is theirs."""
-        counts = (getattr(m, "count", 0) for m in self.model.metrics if m.name == "loss")
-        return int(max(map(ops.convert_to_numpy, counts), default=0))
+        self._close = weakref.finalize(self, self._outbox.close, None if active else "KILLED")
 
     def _weights(self) -> Iterator[np.ndarray]:
         return (
@@ -88,16 +116,17 @@ class TrackingCallback(keras.callbacks.Callback):
         self._lap()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if batch > 0 and "batch_size" not in self._params:
-            self._params["batch_size"] = self._examples_so_far() // batch
+        if batch > 0 and self._compile_seconds is None:
             self._compile_seconds = self._lap()
 
     def _stop_the_clock(self) -> None:
         if self._epoch_start is not None:
-            # An epoch of one batch has had no second batch to mark the end of compiling.
+            # An epoch of one call has had no second one to mark the end of compiling.
             self.on_train_batch_begin(1)
-            self._totals["examples"] += self._examples_so_far()
             self._totals["train_seconds"] += self._lap()
+            # Keras weights the loss by the examples in each batch, so its count is theirs.
+            counts = (getattr(m, "count", 0) for m in self.model.metrics if m.name == "loss")
+            self._totals["examples"] += max(map(_number, counts), default=0)
             self._epoch_start = None
 
     def on_test_begin(self, logs: Any = None) -> None:
@@ -113,64 +142,40 @@ class TrackingCallback(keras.callbacks.Callback):
         moves = (
             np.linalg.norm(w - old) for w, old in zip(self._weights(), self._before, strict=True)
         )
-        values |= self._totals | {"updates": optimizer.iterations}
-        values["update_norm"] = math.hypot(*moves)
+        updates, self._updates = self._updates, _number(optimizer.iterations)
+        self._totals["updates"] += self._updates - updates
+        values |= self._totals
+        values |= {"update_norm": math.hypot(*moves), "grad_norm": self._listener.read()}
         if hasattr(optimizer, "learning_rate"):
-            values["learning_rate"] = optimizer.learning_rate
-        if backend.replica_count() == 1:
-            values["grad_norm"] = self._probe.read()
+            values["learning_rate"] = _number(optimizer.learning_rate)
         if self._is_first_epoch:
-            values["compile_seconds"] = self._compile_seconds
+            values["compile_seconds"] = self._compile_seconds or 0.0
             values["state_bytes"] = probes.state_bytes(optimizer)
-        return {
-            k: float(x if isinstance(x, int | float) else ops.convert_to_numpy(x))
-            for k, x in values.items()
-        }
+        return values
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._stop_the_clock()
         self._step = max(self._step, epoch) + 1
-        values, params = self._measure(logs), {}
+        values, params, tags = self._measure(logs), {}, {}
+        if (diverged := has_diverged(values)) or self._is_first_epoch:
+            tags["diverged"] = str(diverged).lower()
+        if self._is_first_epoch:
+            if math.isfinite(size := self._listener.batch_size()):
+                self._params["batch_size"] = int(size)
+            params = {name: x for name, x in self._params.items() if name not in self._known}
+            tags |= probes.versions()
+        if self._skips_validation:
+            values = {name: x for name, x in values.items() if not name.startswith("val_")}
         points = [p for name, x in values.items() for p in codec.points(name, [x], self._step)]
-        diverged = has_diverged(values)
-        tags = {"diverged": str(diverged).lower()} if diverged or self._is_first_epoch else {}
-        with _training_goes_on():
-            if self._is_first_epoch:
-                # A param can't change, so what the run already has stays.
-                known = self._store.params(self.run_id)
-                params = {name: x for name, x in self._params.items() if name not in known}
-                tags |= probes.versions()
-            self._store.log(self.run_id, points, params, tags)
-            self._is_first_epoch = False
+        self._outbox.add(points, params, tags)
+        self._is_first_epoch = False
 
     def on_train_end(self, logs: Any = None) -> None:
-        if self._abandon and self._abandon.detach():
-            _end(self._store, self.run_id, "FINISHED")
+        if self.model.train_function is self._listener:
+            self.model.train_function = self._listener.original
+        if self._close.detach():
+            self._outbox.close("FINISHED" if self._owns_run else None)
 
 
-def _listen(optimizer: Any, period: int) -> None:
-    """Keras shows a callback no gradients, and a stand-in optimizer would spoil checkpoints.
-
-    So this one optimizer's `apply` is wrapped. It stays so, and a later `fit` needn't compile.
-    """
-    probe, apply = probes.GradientProbe(optimizer, period), optimizer.apply
-
-    def measure_and_apply(grads: Any, trainable_variables: Any = None) -> Any:
-        probe.measure(grads)
-        return apply(grads, trainable_variables)
-
-    vars(optimizer)["apply"] = backend.unrecorded(measure_and_apply)
-    optimizer.apply.probe = probe
-
-
-@contextlib.contextmanager
-def _training_goes_on() -> Iterator[None]:
-    try:
-        yield
-    except StoreError as error:
-        warnings.warn(f"Training goes on, but wasn't logged. {error}", stacklevel=2)
-
-
-def _end(store: Client, run: str | None, status: str) -> None:
-    with _training_goes_on():
-        store.end(run, status)
+def _number(x: Any) -> float:
+    return float(ops.convert_to_numpy(x))

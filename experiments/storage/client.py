@@ -4,15 +4,17 @@ import contextlib
 import functools
 import io
 import logging
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, urlparse
+from urllib.parse import urlparse
 from urllib.request import url2pathname
 
-from ..errors import KoptError, describe
-from . import database
+from ..errors import KoptError
+from ..records import digest
+from . import database, failures, uris
 from .interface import StoreError
 
 Point = tuple[str, float, int]
@@ -24,54 +26,48 @@ PREFIX = "kopt/"
 def _guarded(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def guarded(store: "Client", *args: Any, **kwargs: Any) -> Any:
+        # MLflow logs the errors that it goes on to raise, and the libraries below it their URIs.
+        silenced = logging.CRITICAL if uris.may_hold_secret(store.uri) else logging.NOTSET
         try:
-            return method(store, *args, **kwargs)
+            with failures.environment(store.settings), failures.no_logs(silenced):
+                return method(store, *args, **kwargs)
         except KoptError:
             raise
         except Exception as error:
-            message = f"MLflow failed at {store.uri}. {describe(error.__cause__ or error)}"
-            if "migrate-filestore" in str(error):
-                message = (
-                    f"{store.uri} is an old MLflow file store. Convert it with "
-                    "`mlflow migrate-filestore`, or choose a database with --tracking-uri."
-                )
+            message = failures.message(error, store.uri)
         # Raised out here, so that no chained exception shows a password.
-        raise StoreError(database.without_password(message, store.uri))
+        raise StoreError(message)
 
     return guarded
 
 
 class Client:
-    """MLflow's default store, or the one at a URI."""
+    """MLflow's default store, or the one at a URI.
 
-    def __init__(self, uri: str | None = None, create: bool = True) -> None:
-        import mlflow
+    Attributes:
+        settings: MLflow's environment variables during each call, unless the user has set them.
+    """
 
-        self.uri = str(uri or mlflow.get_tracking_uri())
-        self.file = database.file_of(self.uri)
+    def __init__(self, uri: str | Path | None = None, create: bool = True) -> None:
+        self.uri, self.settings = uris.normalized(str(uri or _default_uri())), failures.DEFAULTS
+        self.file = uris.file_of(self.uri)
         if self.file and not create and not self.file.exists():
             raise KoptError(f"There is no {self.file} yet. Run `kopt compare` first.")
-        if self.file:
-            # MLflow keeps one connection for each URI, and a relative one can mean many files.
-            self.file = self.file.absolute()
-            self.uri = f"sqlite:///{quote(str(self.file), safe='/:')}" + "".join(
-                self.uri.partition("?")[1:]
-            )
         self._connect()
 
     @_guarded
     def _connect(self) -> None:
-        from mlflow import MlflowClient
-
         if self.file:
             database.create(self.file, _initialize)
-        self._mlflow = MlflowClient(self.uri)
+        self._mlflow = _mlflow().MlflowClient(self.uri)
 
     @_guarded
-    def experiment(self, problem: str) -> str:
-        """The id of `kopt/<problem>`, which is made if need be."""
-        name = PREFIX + problem[:200]
+    def experiment(self, problem: str, chosen: str | None = None) -> str:
+        """The id of the `chosen` experiment, or else of `kopt/<problem>`. It is made if need be."""
+        name = chosen or PREFIX + problem[:200]
         found = self._mlflow.get_experiment_by_name(name)
+        if found and chosen and found.lifecycle_stage == "deleted":
+            raise KoptError(f"The experiment {name} is deleted. Restore it, or name another.")
         if found and found.lifecycle_stage == "deleted":
             # A deleted experiment blocks its name, and only an active one can be renamed.
             self._mlflow.restore_experiment(found.experiment_id)
@@ -82,18 +78,29 @@ class Client:
         elif found:
             return found.experiment_id
         try:
-            return self._mlflow.create_experiment(name)
+            return self._mlflow.create_experiment(name, self._artifacts_of(name))
         except Exception:
             # Another study may have made it just now.
             if found := self._mlflow.get_experiment_by_name(name):
                 return found.experiment_id
             raise
 
+    def _artifacts_of(self, name: str) -> str | None:
+        """MLflow would take a `%20` in the working folder's name for a space."""
+        if self.file and "%" in str(Path.cwd()):
+            return (Path.cwd() / "mlruns" / digest(name)).as_uri()
+        return None
+
     @_guarded
-    def experiments(self) -> dict[str, tuple[str, dict[str, str]]]:
-        """The id and tags of each problem's experiment."""
-        found = _pages(self._mlflow.search_experiments, filter_string=f"name LIKE '{PREFIX}%'")
-        return {e.name.removeprefix(PREFIX): (e.experiment_id, e.tags) for e in found}
+    def experiments(self, tagged: str, name: str | None = None) -> dict[str, dict[str, str]]:
+        """By id, the tags of those that have this tag, or of the one that has this name."""
+        if name:
+            one = self._mlflow.get_experiment_by_name(name)
+            found = [one] if one and one.lifecycle_stage == "active" else []
+        else:
+            condition = f"tags.`{tagged}` LIKE '%'"
+            found = [*_pages(self._mlflow.search_experiments, filter_string=condition)]
+        return {x.experiment_id: x.tags for x in found}
 
     @_guarded
     def experiment_tags(self, experiment: str) -> dict[str, str]:
@@ -113,6 +120,10 @@ class Client:
     def history(self, run: str, metric: str) -> list[float]:
         points = {m.step: m.value for m in self._mlflow.get_metric_history(run, metric)}
         return [points[step] for step in sorted(points)]
+
+    @_guarded
+    def last_step(self, run: str, metric: str) -> int:
+        return max((m.step for m in self._mlflow.get_metric_history(run, metric)), default=0)
 
     @_guarded
     def start(
@@ -147,8 +158,9 @@ class Client:
             self._mlflow.set_terminated(run, status)
 
     @_guarded
-    def params(self, run: str) -> dict[str, str]:
-        return self._mlflow.get_run(run).data.params
+    def data(self, run: str) -> Any:
+        """Its `params`, its `tags`, and the last values of its `metrics`."""
+        return self._mlflow.get_run(run).data
 
     @_guarded
     def attach(self, run: str, file: Path) -> bool:
@@ -163,29 +175,41 @@ class Client:
         return True
 
 
-def active_run() -> str | None:
-    import mlflow
+def _mlflow() -> Any:
+    # It would start its telemetry as it is imported.
+    with failures.environment(failures.DEFAULTS):
+        import mlflow
+    return mlflow
 
-    run = mlflow.active_run()
-    return run.info.run_id if run else None
+
+def _default_uri() -> str:
+    mlflow = _mlflow()
+    uri = mlflow.get_tracking_uri()
+    # MLflow quotes the folder of its own default, which SQLAlchemy 2.0 doesn't undo.
+    return uri if mlflow.is_tracking_uri_set() or not uri.startswith("sqlite:") else "mlflow.db"
+
+
+def chosen_experiment(name: str | None) -> str | None:
+    return name or os.environ.get("MLFLOW_EXPERIMENT_NAME") or None
+
+
+def active_run() -> str | None:
+    """The run that MLflow's own functions would log to, if it exists already."""
+    run = _mlflow().active_run()
+    return run.info.run_id if run else os.environ.get("MLFLOW_RUN_ID") or None
+
+
+def autologs_validation() -> bool:
+    _mlflow()
+    from mlflow.utils.autologging_utils import autologging_is_disabled, get_autologging_config
+
+    flavours = (x for x in ("keras", "tensorflow") if not autologging_is_disabled(x))
+    return any(get_autologging_config(x, "log_every_epoch", True) for x in flavours)
 
 
 def _initialize(path: Path) -> None:
-    from mlflow import MlflowClient
-
-    with _quiet_logs():
-        store = MlflowClient(f"sqlite:///{quote(str(path), safe='/:')}")._tracking_client.store
-        store.engine.dispose()
-
-
-@contextlib.contextmanager
-def _quiet_logs() -> Iterator[None]:
-    before = logging.root.manager.disable
-    logging.disable(logging.INFO)
-    try:
-        yield
-    finally:
-        logging.disable(before)
+    with failures.no_logs(logging.INFO):
+        _mlflow().MlflowClient(uris.of_file(path))._tracking_client.store.engine.dispose()
 
 
 def _pages(search: Callable[..., Any], **options: Any) -> Iterator[Any]:

@@ -12,7 +12,7 @@ from ..records import FORMAT, Entry, Result, Run, Study, Trial, metric_name
 from .client import Point
 
 _OWN_PARAMS = ("optimizer", "contender", "study", "seed", "batch_size", "schedule", "epochs")
-_FACTS = ("compiled_as", "timing", "version.")
+_FACTS = ("compiled_as", "runner", "device", "timing", "version.")
 
 
 def points(name: str, values: Iterable[float], first_step: int) -> Iterator[Point]:

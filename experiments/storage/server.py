@@ -3,7 +3,6 @@
 import contextlib
 import http.client
 import os
-import re
 import socket
 import subprocess
 import sys
@@ -14,7 +13,7 @@ from collections.abc import Iterator
 import psutil
 
 from ..errors import KoptError
-from . import database
+from . import uris
 
 HOST = "127.0.0.1"
 _STARTUP_SECONDS = 120
@@ -47,7 +46,7 @@ def reach(
 ) -> Iterator[tuple[str, "subprocess.Popen[bytes] | None"]]:
     """The address of a server for this store, once it answers, and its process if it is new."""
     if uri.startswith(("http://", "https://")):
-        yield re.sub(r"://.*@", "://", uri).rstrip("/"), None
+        yield uris.address(uri), None
         return
     chosen = free_port(port) if port else free_port(5000) or free_port()
     if chosen is None:
@@ -66,7 +65,7 @@ def reach(
             while not _answers(chosen):
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
-                    reason = database.without_password(log.read(), uri)[-500:]
+                    reason = "" if uris.may_hold_secret(uri) else log.read()[-500:]
                     raise KoptError(f"MLflow's server didn't start. {reason}")
                 time.sleep(0.2)
             yield f"http://{HOST}:{chosen}", process

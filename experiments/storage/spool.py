@@ -11,8 +11,8 @@ from .interface import Storage, StoreError
 
 
 class Spooled:
-    def __init__(self, storage: Storage, folder: Path = Path("kopt-reports/unlogged")) -> None:
-        self._storage, self._folder = storage, folder
+    def __init__(self, storage: Storage, reports: Path) -> None:
+        self._storage, self._folder = storage, reports / "unlogged"
         self._stored: set[str] = set()
 
     def find(self, key: str) -> Result | None:

@@ -1,1 +1,1 @@
-"""One epoch loop, over a `Runner` for the backend."""
+"""Running a trial: by plain `fit`, or in epochs compiled for TensorFlow or JAX."""

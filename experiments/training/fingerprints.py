@@ -1,10 +1,6 @@
 """Hashes of all that decides a trial's result. Where kopt can't tell, they are random."""
 
-import contextlib
 import functools
-import inspect
-import platform
-import re
 import uuid
 from pathlib import Path
 
@@ -12,11 +8,15 @@ from keras import ops
 
 import kopt
 from kopt.backend import backend
+from kopt.backend.keras_internals import exclusions, variable_key
+from kopt.wrappers import inner_optimizer
 
 from ..contenders.contender import Contender
+from ..problems import callbacks
 from ..problems.splits import hash_arrays
 from ..records import digest
-from . import probes
+from ..seeding import ODD_SEED, untouched_random_state
+from . import contents, probes
 from .trainer import Trainer
 
 
@@ -33,39 +33,42 @@ def training_code() -> list[Path]:
 def _of_kopt() -> str:
     sources = [file.read_text("utf-8") for file in training_code()]
     versions = [probes.versions()[f"version.{name}"] for name in ("keras", backend.name)]
-    return digest(sources, versions, platform.machine())
+    return digest(sources, versions)
 
 
 def unique() -> str:
     return uuid.uuid4().hex[:16]
 
 
-def of_problem(trainer: Trainer) -> str | None:
-    """The data, the first weights, and what a training and an evaluation step compute."""
-    if (steps := trainer.runner.describe_steps()) is None:
+@untouched_random_state()
+def of_problem(trainer: Trainer, epochs: int) -> str | None:
+    """The data, the first weights, the callbacks, and what the model's steps compute."""
+    problem, setup = trainer.problem, trainer.runner.setup
+    steps, hooks = trainer.runner.describe_steps(), contents.of(callbacks.made(problem.callbacks))
+    if steps is None or hooks is None:
         return None
-    splits = trainer.problem.train, trainer.problem.validation, trainer.problem.test
-    data = [split and split.fingerprint for split in splits]
-    if pool := trainer.problem.pool:
+    splits = problem.train, problem.validation, problem.test, problem.stopping
+    # One that is evaluated after each epoch may change from the first pass to the second, too.
+    data = [x and x.fingerprint(epochs if x is problem.train else 2) for x in splits]
+    if pool := problem.pool:
         data += [pool.source, hash_arrays([pool.resampler.units])]
-    # Names decide routing and exclusions. Keras numbers them by how many layers it has made.
-    paths = [re.sub(r"_\d+(?=/|$)", "", v.path) for v in trainer.model.trainable_variables]
-    weights = hash_arrays(map(ops.convert_to_numpy, trainer.first_values(0)))
-    return digest(_of_kopt(), data, steps, paths, weights)
+    variables, compiled = trainer.model.trainable_variables, inner_optimizer(setup.compiled)
+    # Names decide routing and exclusions, and what is logged.
+    names = [contents.unnumbered(v.path) for v in variables] + [x.name for x in trainer.metrics]
+    spared = exclusions(compiled)[1]
+    excluded = [
+        i for i, v in enumerate(variables) if spared and variable_key(compiled, v) in spared
+    ]
+    first = (x for seed in (0, ODD_SEED) for x in trainer.first_values(seed))
+    weights = hash_arrays(map(ops.convert_to_numpy, first))
+    training = [trainer.runner.name, steps, setup.loss_scaling, hooks, excluded]
+    return digest(_of_kopt(), data, training, names, weights)
 
 
-def of_contender(contender: Contender, trainer: Trainer) -> str:
+def of_contender(contender: Contender) -> str:
     spec, hyperparameters = contender.spec, contender.hyperparameters({})
-    settings = [contender.name, contender.batch_size, contender.schedule, hyperparameters]
+    settings = [contender.name, contender.batch_size, contender.schedule, spec.options]
     if not (spec.is_users or spec.has_schedule):
-        return digest(settings)
-    sources = []
-    for kind in (*spec.kind.__mro__, *(spec.inner.kind.__mro__ if spec.inner else ())):
-        with contextlib.suppress(OSError, TypeError):
-            sources.append(inspect.getsource(kind))
-    try:
-        traced = trainer.runner.describe_update(spec)
-    except Exception:
-        # The contender's first trial meets the same error, and reports it.
-        traced = None
-    return digest(settings, sources, traced) if traced else unique()
+        return digest(settings, hyperparameters)
+    code = contents.of(spec)
+    return digest(settings, code) if code else unique()

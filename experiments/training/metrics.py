@@ -37,13 +37,21 @@ def of(model: keras.Model) -> list[Metric]:
             rf"{type(owner).__name__.lower()}\d+", owner.name.replace("_", "")
         )
         plain = re.sub(r"_\d+$", "", name) if is_numbered else name
-        found.append(Metric(metric_name(plain), metric_name(name), directions.get(owner)))
+        found.append(Metric(metric_name(plain), name, directions.get(owner)))
     # Several of one class are numbered by their order instead.
     plain_names = [x.name for x in found]
     return [
         x._replace(name=f"{x.name}_{earlier}") if (earlier := plain_names[:i].count(x.name)) else x
         for i, x in enumerate(found)
     ]
+
+
+def point_monitors(callbacks: list[keras.callbacks.Callback], metrics: list[Metric]) -> None:
+    """`monitor="val_auc"` suits only a process's first model: Keras calls the next `auc_1`."""
+    names = {f"{p}{x.name}": f"{p}{x.in_keras}" for x in metrics for p in ("", "val_")}
+    for callback in callbacks:
+        if getattr(callback, "monitor", None) in names:
+            callback.monitor = names[callback.monitor]
 
 
 def objective(text: str | None, metrics: list[Metric]) -> Objective:

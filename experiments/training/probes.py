@@ -1,10 +1,11 @@
 """Measurements that training doesn't report by itself, on any backend."""
 
+import contextlib
 import functools
 import importlib.metadata
 import math
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -12,6 +13,8 @@ import numpy as np
 from keras import ops
 
 from kopt.backend import backend
+from kopt.backend.keras_internals import call_counter
+from kopt.wrappers import inner_optimizer
 
 
 def state_bytes(optimizer: Any) -> int:
@@ -21,42 +24,75 @@ def state_bytes(optimizer: Any) -> int:
 def length(tensors: Sequence[Any]) -> Any:
     """The norm of several tensors together."""
     squares = [ops.sum(ops.square(ops.cast(x, "float32"))) for x in tensors]
-    return ops.sqrt(sum(squares, ops.zeros(())))
+    return ops.sqrt(sum(squares, ops.zeros((), "float32")))
 
 
 class GradientProbe:
-    """Notes the gradient's norm every `period` updates, from inside the model's own step."""
+    """Notes the gradient's norm once in `period` batches, from inside the model's own step.
+
+    Keras shows nobody the gradients but the optimizer, and a stand-in for that would spoil
+    checkpoints and callbacks. So the optimizer's `apply` is wrapped while a step runs or is traced.
+    """
 
     def __init__(self, optimizer: Any, period: int) -> None:
-        self.optimizer, self.period = optimizer, period
-        self._note, self.read = backend.side_channel()
+        self._outer, self._inner = optimizer, inner_optimizer(optimizer)
+        self._period = period
+        self._phase = int(ops.convert_to_numpy(call_counter(self._inner))) % period
+        self._send, self.read = backend.side_channel()
 
-    def measure(self, grads: Sequence[Any]) -> None:
-        def note() -> None:
-            found = [g for g in grads if g is not None]
-            parts = [backend.summed_rows(g).sums if backend.is_sparse(g) else g for g in found]
-            self._note(length(parts) / self.optimizer.scale_loss(ops.ones(())))
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        before = {part: vars(part).get("apply") for part in (self._outer, self._inner)}
+        for part in before:
+            vars(part)["apply"] = functools.partial(self._apply, part, part.apply)
+        try:
+            yield
+        finally:
+            for part, apply in before.items():
+                del vars(part)["apply"]
+                if apply:
+                    vars(part)["apply"] = apply
 
-        # On replicas, each sees only its own share of the gradient.
-        if backend.replica_count() == 1:
-            count = ops.convert_to_tensor(self.optimizer.iterations)
-            ops.cond(ops.equal(count % self.period, 0), note, lambda: None)
+    def around(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        def listened_to(*arguments: Any) -> Any:
+            with self.listening():
+                return step(*arguments)
 
-
-class ProbedOptimizer(GradientProbe):
-    """Stands in for a model's optimizer, and passes everything on."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("optimizer"), name)
+        return listened_to
 
     @backend.unrecorded
-    def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
-        self.measure(grads)
-        self.optimizer.apply(grads, trainable_variables)
+    def _apply(self, part: Any, apply: Any, grads: Any, trainable_variables: Any = None) -> Any:
+        # On JAX, loss scaling skips its own `apply`. On replicas, it hides the inner one's shares.
+        if part is (self._outer if backend.replica_count() > 1 else self._inner):
+            measure = functools.partial(self._measure, part)
+            backend.once_for_replicas(measure, [g for g in grads if g is not None])
+        return apply(grads, trainable_variables)
 
-    def apply_gradients(self, grads_and_vars: Any) -> Any:
-        self.apply(*zip(*grads_and_vars, strict=True))
-        return self.optimizer.iterations
+    def _measure(self, part: Any, gradients: Callable[[], list[Any]]) -> None:
+        def norm() -> Any:
+            sums = [backend.summed_rows(g).sums if backend.is_sparse(g) else g for g in gradients()]
+            return length(sums) / ops.cast(part.scale_loss(ops.ones(())), "float32")
+
+        self._note(norm)
+
+    def _note(self, norm: Callable[[], Any]) -> None:
+        self._when_due(lambda: self._send(norm()))
+
+    def _is_due(self) -> Any:
+        return ops.equal(
+            ops.convert_to_tensor(call_counter(self._inner)) % self._period, self._phase
+        )
+
+    def _when_due(self, action: Callable[[], Any]) -> None:
+        def act() -> None:
+            action()
+
+        ops.cond(self._is_due(), act, lambda: None)
+
+
+def machine() -> str:
+    """What else, beside the code and the data, decides a result's digits."""
+    return f"{backend.name} on {platform.machine()}, {backend.device_name()}"
 
 
 @functools.cache

@@ -1,45 +1,118 @@
-"""What the epoch loop needs of a backend."""
+"""What a trial needs of a backend, and the epoch loop of those that compile their epochs."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
-from typing import Any, Protocol
+import gc
+import time
+from typing import Any
+
+import keras
+from keras import ops
+
+from kopt.backend import backend
+from kopt.callbacks import AveragedWeights, has_batch_norm, needs_averaged_weights
 
 from ..contenders.contender import Contender
-from ..contenders.specs import OptimizerSpec
+from ..problems.callbacks import Callback
 from ..records import Trial
+from ..seeding import seed_all
+from .setup import Setup
+from .training import CompiledTraining, Row, Training
+
+_KEPT_BYTES = 2**26
 
 
-class Training(Protocol):
-    """One trial, from its first step."""
+class Runner:
+    """Trains and evaluates one model, which is compiled once for each contender.
 
-    optimizer: Any
-    hyperparameters: dict[str, Any]
-    first_rate: float
-    compiled_as: str
+    Attributes:
+        name: What the runs are tagged with.
+    """
 
-    def epochs(self, seed: int) -> Iterator[Callable[[], dict[str, float]]]:
-        """For each epoch, a function that trains it. The seed alone orders the batches."""
+    name: str
 
-    def weights_to_use(self, keep: bool) -> AbstractContextManager[None]:
-        """Put in place what `fit` would leave in the model if it ended now."""
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.model = setup, setup.model
+        self.variables = self.model.trainable_variables + self.model.non_trainable_variables
+        self._trainings: dict[str, Any] = {}
+        self._forward = backend.training_pass(self.model)
 
+    def describe_steps(self) -> Any:
+        """All that the model's steps compute, to be hashed; None if that can't be told."""
+        raise NotImplementedError
 
-class Runner(Protocol):
-    """Trains and evaluates one model."""
+    def evaluate(self, split: Any) -> Row:
+        """The loss and the metrics, by Keras's names."""
+        raise NotImplementedError
+
+    def _compile(self, contender: Contender, trial: Trial, split: Any) -> Training:
+        raise NotImplementedError
+
+    def is_spent(self) -> bool:
+        """Whether a trial has changed the model in a way that `load` doesn't undo."""
+        return False
 
     def load(self, values: list[Any]) -> None:
         """Set the trainable variables and then the others, and reset the metrics."""
+        for variable, value in zip(self.variables, values, strict=True):
+            # JAX's `fit` overwrites the arrays that it is given.
+            variable.assign(ops.copy(value))
+        self.model.reset_metrics()
 
-    def evaluate(self, split: Any) -> dict[str, float]:
-        """The loss and the metrics."""
+    def start(self, contender: Contender, trial: Trial, split: Any) -> tuple[Training, float]:
+        """An optimizer as new, and the seconds spent compiling.
 
-    def start(
-        self, contender: Contender, trial: Trial, split: Any, saved: bool
-    ) -> tuple[Training, float]:
-        """A new optimizer, and the seconds spent compiling. A `saved` one holds its schedule."""
+        Contenders take turns, so those with little state stay compiled.
+        """
+        training, seconds = self._trainings.pop(contender.name, None), 0.0
+        if not (training and training.adopt(contender, trial)):
+            start, is_stale = time.perf_counter(), training is not None
+            training = self.model.train_function = None
+            self.setup.use(None)
+            while sum(x.state_bytes for x in self._trainings.values()) > _KEPT_BYTES:
+                self._trainings.popitem()
+                is_stale = True
+            if is_stale:
+                # Their state and graphs refer to each other, and must go before more are made.
+                gc.collect()
+            training = self._compile(contender, trial, split)
+            seconds = time.perf_counter() - start
+        training.begin(split)
+        self._trainings[contender.name] = training
+        return training, seconds
 
-    def describe_steps(self) -> list[Any] | None:
-        """All that the model's steps compute, to be hashed; None if that can't be told."""
+    def _averaging(self, training: Training) -> list[Callback]:
+        """The callback that `fit` would add, if any, with its forward pass compiled already."""
+        if not needs_averaged_weights(self.model):
+            return []
+        callback, split = AveragedWeights(), training.split
+        if has_batch_norm(self.model):
+            inputs = split.open() if split.is_stream else split.data[0]
+            size = None if split.is_stream else split.batch_length(training.contender.batch_size)
+            callback._join({"self": self.model, "x": inputs, "batch_size": size}, [])
+            callback._forward = self._forward
+        return [callback]
 
-    def describe_update(self, spec: OptimizerSpec) -> str | None:
-        """The same for an optimizer's step."""
+    def fit(self, training: Training, seed: int, watched: Any, callbacks: list[Callback]) -> None:
+        """Do what `model.fit` does, with `watched` for its validation data."""
+        assert isinstance(training, CompiledTraining)
+        if training.split.is_stream:
+            seed_all(seed)
+        hooks = keras.callbacks.CallbackList(
+            [*self._averaging(training), *callbacks],
+            model=self.model,
+            epochs=training.contender.epochs,
+            steps=training.batches,
+        )
+        self.model.stop_training = False
+        hooks.on_train_begin()
+        for epoch, train in enumerate(training.epochs(seed)):
+            hooks.on_epoch_begin(epoch)
+            logs = train()
+            if watched:
+                hooks.on_test_begin()
+                logs |= {f"val_{name}": x for name, x in self.evaluate(watched).items()}
+                hooks.on_test_end()
+            hooks.on_epoch_end(epoch, logs)
+            if self.model.stop_training:
+                break
+        training.optimizer.finalize_variable_values(self.model.trainable_variables)
+        hooks.on_train_end()

@@ -1,57 +1,68 @@
 """Runs trials on one problem's model, which is reset between them."""
 
+import functools
 import math
-import time
 from pathlib import Path
 from typing import Any
 
 import keras
 from keras import ops
 
-from kopt.backend import backend
 from kopt.backend.keras_internals import all_layers, record_optimizer
-from kopt.hooks import chosen_optimizer
+from kopt.wrappers import parts_of
 
 from ..contenders.contender import Contender
-from ..contenders.current import current_spec
+from ..contenders.current import current_spec, problem_settings
 from ..errors import KoptError, OutOfTimeError, describe
 from ..files import replacing
+from ..problems import callbacks
 from ..problems.problem import Problem
-from ..records import Result, Trial, has_diverged
-from ..seeding import private_layer_seeds, untouched_random_state
-from . import metrics, probes
-from .runner import Runner
+from ..records import Result, Trial, has_diverged, metric_name
+from ..seeding import private_layer_seeds, seed_all, untouched_random_state
+from . import choice, metrics, probes
+from .recorder import Recorder
+from .setup import Setup
+from .training import Row, Training
 
 _CACHED_BYTES = 2**28
 
 
-def _runner(model: keras.Model, problem: Problem) -> Runner:
-    from .tensorflow.runner import TensorFlowRunner
-
-    return TensorFlowRunner(model, problem)
-
-
 def _values(model: keras.Model) -> list[Any]:
     variables = model.trainable_variables + model.non_trainable_variables
-    return [ops.copy(backend.read(v)) for v in variables]
+    return [ops.copy(ops.stop_gradient(v)) for v in variables]
 
 
 class Trainer:
-    def __init__(self, problem: Problem) -> None:
-        if backend.name != "tensorflow":
-            raise KoptError(f"Comparisons run on TensorFlow, but KERAS_BACKEND is {backend.name}.")
-        self.problem, self._sample = problem, problem.train.first_batch()
-        with untouched_random_state():
-            self.model = self._build(0)
-        chosen = chosen_optimizer(self.model)
+    """
+    Args:
+        once: Whether there is only one run, for its own sake.
+
+    Attributes:
+        current: The optimizer that the model was compiled with, if it was given one.
+        settings: Those of that optimizer which all contenders get.
+    """
+
+    @untouched_random_state()
+    def __init__(self, problem: Problem, once: bool = False) -> None:
+        self.problem, self._once, self._sample = problem, once, problem.train.first_batch()
+        self._first: dict[int, list[Any]] = {}
+        self._before: dict[int, Row] = {}
+        self._set_up()
+        chosen = self.runner.setup.chosen
         self.current = None if chosen is None else current_spec(chosen)
-        self.runner = _runner(self.model, problem)
+        self.settings = {} if chosen is None else problem_settings(chosen)
+
+    def _set_up(self) -> None:
+        self.model = self._build(0)
+        self._first[0] = _values(self.model)
+        self.runner, reason = choice.choose(Setup(self.model, self.problem, self._once))
         self.metrics = metrics.of(self.model)
-        self._first = {0: _values(self.model)}
-        self._before: dict[int, dict[str, float]] = {}
+        self._facts = {"runner": self.runner.name, "device": probes.machine(), **probes.versions()}
+        if reason:
+            self._facts["runner.reason"] = reason
 
     def _build(self, seed: int) -> keras.Model:
-        keras.utils.set_random_seed(seed)
+        seed_all(seed)
         try:
             with private_layer_seeds(seed):
                 model = self.problem.build_model()
@@ -59,7 +70,9 @@ class Trainer:
                     raise KoptError(
                         "`build_model` must return a Keras model that has been compiled."
                     )
-                if not all(layer.built for layer in all_layers(model)):
+                # One with its own step may have no `call`, and its parts built already.
+                layers = all_layers(model)
+                if not all(x.built for x in layers[1:]) or not (model.built or model.weights):
                     x = keras.utils.unpack_x_y_sample_weight(self._sample)[0]
                     model(keras.tree.map_structure(ops.convert_to_tensor, x))
         except KoptError:
@@ -82,18 +95,16 @@ class Trainer:
             self._first[seed] = _values(model)
         return self._first[seed]
 
-    def _evaluate(self, split: Any, prefix: str) -> dict[str, float]:
-        return self._renamed(
-            {f"{prefix}_{name}": x for name, x in self.runner.evaluate(split).items()}
-        )
+    def _evaluate(self, split: Any, prefix: str) -> Row:
+        return {f"{prefix}_{name}": x for name, x in self.runner.evaluate(split).items()}
 
-    def _renamed(self, row: dict[str, float]) -> dict[str, float]:
-        for metric in self.metrics:
-            for prefix in ("train", "val", "test"):
-                if (key := f"{prefix}_{metric.in_keras}") in row:
-                    row[f"{prefix}_{metric.name}"] = row.pop(key)
-        return row
+    def _renamed(self, row: Row) -> Row:
+        """From Keras's names to those that are logged."""
+        prefixes = "train", "val", "test"
+        names = {f"{p}_{x.in_keras}": f"{p}_{x.name}" for x in self.metrics for p in prefixes}
+        return {names.get(name) or metric_name(name): x for name, x in row.items()}
 
+    @untouched_random_state()
     def run(
         self,
         contender: Contender,
@@ -105,16 +116,17 @@ class Trainer:
 
         After the `deadline`, on the clock of `time.monotonic`, no epoch is begun.
         """
-        with untouched_random_state():
-            first = self.first_values(trial.seed)
-            try:
-                return self._run(contender, trial, first, save, deadline)
-            except (KoptError, OutOfTimeError):
-                raise
-            except Exception as error:
-                return Result(contender.hyperparameters(trial.tuned), error=describe(error))
-            finally:
-                self.runner.load(self._first[0])
+        if self.runner.is_spent():
+            self._set_up()
+        first = self.first_values(trial.seed)
+        try:
+            return self._run(contender, trial, first, save, deadline)
+        except (KoptError, OutOfTimeError):
+            raise
+        except Exception as error:
+            return Result(contender.hyperparameters(trial.tuned), error=describe(error))
+        finally:
+            self.runner.load(self._first[0])
 
     def _run(
         self,
@@ -125,35 +137,40 @@ class Trainer:
         deadline: float,
     ) -> Result:
         splits = self.problem.splits(trial.seed)
-        training, compile_seconds = self.runner.start(
-            contender, trial, splits.train, save is not None
-        )
+        training, compile_seconds = self.runner.start(contender, trial, splits.train)
         self.runner.load(first)
         nothing_yet = dict.fromkeys(("examples", "updates", "train_seconds"), 0.0)
-        rows = [self._untrained(trial.seed) | nothing_yet | {"learning_rate": training.first_rate}]
-        diverged, seconds = False, 0.0
-        for epoch, train_epoch in enumerate(training.epochs(trial.seed), 1):
-            if time.monotonic() > deadline:
-                raise OutOfTimeError
-            start = time.perf_counter()
-            row = self._renamed(train_epoch())
-            seconds += time.perf_counter() - start
-            with training.weights_to_use(keep=epoch == contender.epochs):
-                row |= self._evaluate(splits.validation, "val")
-            examples = float(epoch * splits.train.examples)
-            rows.append(row | {"examples": examples, "train_seconds": seconds})
-            if diverged := has_diverged(row):
-                rows[-1]["val_loss"] = math.nan
-                break
-        state_bytes = float(probes.state_bytes(training.optimizer))
-        summary = {"compile_seconds": compile_seconds, "state_bytes": state_bytes}
+        untrained = self._untrained(trial.seed) | {"learning_rate": training.first_rate()}
+        rows = [untrained | nothing_yet, *self._fit(training, trial.seed, deadline)]
+        diverged = not math.isfinite(rows[-1]["val_loss"])
+        summary = {"compile_seconds": compile_seconds, "state_bytes": float(training.state_bytes)}
         if trial.sees_test and splits.test and not diverged:
-            summary |= self._evaluate(splits.test, "test")
+            summary |= self._renamed(self._evaluate(splits.test, "test"))
         if save and not diverged:
-            self._save(training.optimizer, save)
+            self._save(training.as_saved(), save)
         curves = {name: [row[name] for row in rows if name in row] for name in rows[-1]}
-        facts = {"compiled_as": training.compiled_as, **probes.versions()}
+        facts = {"compiled_as": training.compiled_as, **self._facts}
         return Result(training.hyperparameters, curves, summary, facts, diverged)
+
+    def _fit(self, training: Training, seed: int, deadline: float) -> list[Row]:
+        """A row for each epoch. The last scores the weights that `fit` leaves."""
+        splits = self.problem.splits(seed)
+        own = callbacks.made(self.problem.callbacks, many_trials=not self._once)
+        metrics.point_monitors(own, self.metrics)
+        watched = None
+        if any(map(callbacks.may_watch_validation, own)):
+            watched = splits.stopping or splits.validation
+        score = functools.partial(self._evaluate, splits.validation, "val")
+        recorder = Recorder(training, None if watched is splits.validation else score, deadline)
+        self.runner.fit(training, seed, watched, [recorder, *own])
+        *rows, last = recorder.rows
+        has_blown_up = has_diverged(last)
+        if own or any(part.use_ema for part in parts_of(training.optimizer)):
+            last |= score()
+        # A callback may have put back weights from before the blow-up.
+        if has_blown_up and not any(getattr(x, "restore_best_weights", False) for x in own):
+            last["val_loss"] = math.nan
+        return [self._renamed(row) for row in (*rows, last)]
 
     def _save(self, optimizer: Any, path: Path) -> None:
         record_optimizer(self.model, optimizer)
@@ -163,14 +180,17 @@ class Trainer:
         except Exception as error:
             raise KoptError(f"Saving {path} failed. {describe(error)}") from error
 
-    def _untrained(self, seed: int) -> dict[str, float]:
+    def _untrained(self, seed: int) -> Row:
         if seed not in self._before:
-            train, validation, _ = self.problem.splits(seed)
-            self._before[seed] = self._evaluate(train, "train") | self._evaluate(validation, "val")
-            if has_diverged(self._before[seed]):
+            train, validation, *_ = self.problem.splits(seed)
+            if train.is_stream:
+                seed_all(seed)
+            scores = self._evaluate(train, "train") | self._evaluate(validation, "val")
+            if has_diverged(scores):
                 raise KoptError(
                     "The loss isn't finite before training. Look for NaN or inf in the data."
                 )
+            self._before[seed] = self._renamed(scores)
             # Layers that draw random numbers while evaluating must not notice that this is cached.
             self.runner.load(self.first_values(seed))
         return self._before[seed]

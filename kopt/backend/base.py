@@ -67,6 +67,10 @@ class Backend:
     def is_variable(self, x: Any) -> bool:
         return isinstance(x, keras.Variable)
 
+    def device_name(self) -> str:
+        """The kind of device that training runs on."""
+        return "cpu"
+
     def device_of(self, variable: Variable) -> str | None:
         """Its one device, where the backend lets each variable have its own."""
         return None
@@ -150,6 +154,10 @@ class Backend:
 
     def sum_over_replicas(self, tensors: Any) -> Any:
         return tensors
+
+    def once_for_replicas(self, function: Function, tensors: list[Tensor]) -> None:
+        """Call `function(sums)` once, where `sums()` adds each tensor up over the replicas."""
+        function(lambda: tensors)
 
     def on_every_copy(self, variable: Variable, update: Function, *args: Any) -> None:
         """Run `update` once for each device that holds a copy of the variable."""

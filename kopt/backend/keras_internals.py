@@ -115,9 +115,13 @@ def record_build(
     optimizer.built = True
 
 
-def forget_build(optimizer: Optimizer, state: Iterable[Variable]) -> None:
-    for variable in state:
+def untrack(optimizer: Optimizer, variables: Iterable[Variable]) -> None:
+    for variable in variables:
         optimizer._untrack_variable(variable)
+
+
+def forget_build(optimizer: Optimizer, state: Iterable[Variable]) -> None:
+    untrack(optimizer, state)
     optimizer._trainable_variables.clear()
 
 
@@ -137,6 +141,16 @@ def copy_exclusions(source: Optimizer, target: Optimizer) -> None:
     vars(target).update(
         {k: x for k, x in vars(source).items() if k.startswith("_exclude_from_weight")}
     )
+
+
+def exclusions(optimizer: Optimizer) -> tuple[str | None, set[Any]]:
+    """What one of Keras's optimizers spares from weight decay: a pattern, and variables' keys."""
+    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+    return pattern and pattern.pattern, getattr(optimizer, "_exclude_from_weight_decay", set())
+
+
+def variable_key(optimizer: Optimizer, variable: Variable) -> Any:
+    return optimizer._var_key(variable)
 
 
 def all_layers(model: keras.Model) -> list[keras.Layer]:

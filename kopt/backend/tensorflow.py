@@ -29,6 +29,11 @@ class TensorFlow(Backend):
     def is_variable(self, x: Any) -> bool:
         return isinstance(x, keras.Variable | tf.Variable)
 
+    def device_name(self) -> str:
+        gpus = tf.config.get_visible_devices("GPU")
+        details = tf.config.experimental.get_device_details(gpus[0]) if gpus else {}
+        return details.get("device_name", "gpu" if gpus else "cpu")
+
     def device_of(self, variable: Variable) -> str | None:
         native = variable.value if isinstance(variable, keras.Variable) else variable
         is_placed = isinstance(native, tf.Variable) and not tf.distribute.has_strategy()
@@ -111,6 +116,14 @@ class TensorFlow(Backend):
     def sum_over_replicas(self, tensors: Any) -> Any:
         context = tf.distribute.get_replica_context() if self.replica_count() > 1 else None
         return context.all_reduce("SUM", tensors) if context else tensors
+
+    def once_for_replicas(self, function: Function, tensors: list[Tensor]) -> None:
+        def merged(strategy: Any, shares: list[Any]) -> None:
+            function(lambda: [strategy.reduce("SUM", x, axis=None) for x in shares])
+
+        if self.replica_count() == 1:
+            return super().once_for_replicas(function, tensors)
+        tf.distribute.get_replica_context().merge_call(merged, (tensors,))
 
     def on_every_copy(self, variable: Variable, update: Function, *args: Any) -> None:
         native = variable.value

@@ -64,6 +64,10 @@ def _apart_from_variables(x: Tensor) -> Tensor:
 
 
 class Torch(Backend):
+    def device_name(self) -> str:
+        device = ops.zeros(()).device
+        return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
     def in_place(self, function: Function, fuse: bool = True) -> Function:
         return super().in_place(lambda *args: map_tree(_apart_from_variables, function(*args)))
 

@@ -39,7 +39,7 @@ def test_the_recommendation_gives_its_score_in_the_users_own_fit(folder):
 
     def fitted(code, seed, **options):
         keras.utils.set_random_seed(seed)
-        model, (train, validation, _) = build(), problem.splits(seed)
+        model, (train, validation, *_) = build(), problem.splits(seed)
         optimizer = eval(code, {"kopt": kopt}) if code else result.best_optimizer()
         model.compile(optimizer, "mse")
         options = {"epochs": 8, "validation_data": validation.data, "verbose": 0} | options
@@ -76,7 +76,7 @@ def several():
 )
 def test_the_users_optimizer_runs_untouched(optimizer, label):
     problem = tiny(lambda: regressor(optimizer=optimizer()), batch_size=100)
-    trainer, (train, validation, _) = Trainer(problem), problem.splits(1)
+    trainer, (train, validation, *_) = Trainer(problem), problem.splits(1)
     contender = as_compiled(problem, trainer.current, 3)
     assert contender.name.startswith(label)
     keras.utils.set_random_seed(1)

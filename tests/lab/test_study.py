@@ -131,7 +131,7 @@ class Scales(layers.Layer):
 
 
 def print_of(build=regressor, x=X):
-    return fingerprints.of_problem(Trainer(Problem(build, (x, Y))))
+    return fingerprints.of_problem(Trainer(Problem(build, (x, Y))), 2)
 
 
 def test_all_that_decides_a_result_changes_the_problems_fingerprint(monkeypatch):
@@ -194,12 +194,11 @@ class Damped(kopt.Optimizer):
 
 
 def test_an_optimizers_fingerprint_covers_what_its_code_reads(monkeypatch):
-    trainer = Trainer(tiny())
-    (contender,) = line_up(trainer.problem, Damped, None, "constant", 2)
-    before = fingerprints.of_contender(contender, trainer)
-    assert fingerprints.of_contender(contender, trainer) == before
+    (contender,) = line_up(tiny(), Damped, None, "constant", 2)
+    before = fingerprints.of_contender(contender)
+    assert fingerprints.of_contender(contender) == before
     monkeypatch.setitem(globals(), "SLOPE", 2.0)
-    assert fingerprints.of_contender(contender, trainer) != before
+    assert fingerprints.of_contender(contender) != before
 
 
 class Faulty(kopt.Optimizer):

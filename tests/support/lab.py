@@ -16,6 +16,9 @@ from mlflow import MlflowClient
 
 KOPT = shutil.which("kopt", path=Path(sys.executable).parent)
 ROOT = Path(__file__).parents[2]
+BACKEND = keras.backend.backend()
+COMPILED = "fit" if BACKEND == "torch" else BACKEND
+"""The runner that a plain problem gets."""
 QUICK = {"trials": 2, "seeds": 2, "epochs": 2, "verbose": False}
 
 X = np.random.default_rng(0).normal(size=(100, 4)).astype("float32")

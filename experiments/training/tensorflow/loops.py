@@ -7,8 +7,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from ...errors import KoptError
-from ...records import metric_name
+from ...problems.splits import as_fit_gives
+from ..recorder import check_reports_loss
 
 Logs = dict[str, Any]
 
@@ -27,13 +27,12 @@ def signature(batch: Any) -> Any:
     return tf.nest.map_structure(spec, batch)
 
 
-def tallied(step: Callable[[Any], Logs]) -> Callable[[Any], Any]:
+def tallied(step: Callable[[Any], Logs], split: Any) -> Callable[[Any], Any]:
     """A step that returns (loss × examples, examples, loss)."""
 
     def run(batch: Any) -> Any:
-        logs = step(batch)
-        if "loss" not in logs:
-            raise KoptError(f"The model's steps must report `loss`, but report {sorted(logs)}.")
+        logs = step(batch if split.is_stream else as_fit_gives(batch))
+        check_reports_loss(logs)
         loss = tf.reduce_mean(tf.cast(logs["loss"], "float32"))
         first = next(x for x in tf.nest.flatten(batch) if x is not None)
         examples = tf.cast(tf.shape(first)[0], "float32")
@@ -114,7 +113,7 @@ def packed(
 
     def run(*arguments: Any) -> Any:
         logs = function(*arguments)
-        names[:] = map(metric_name, logs)
+        names[:] = logs
         return tf.stack([tf.cast(x, "float64") for x in logs.values()])
 
     untraced = tf.function(run, jit_compile=xla or None, autograph=False)

@@ -36,7 +36,7 @@ def load(tmp_path, content, name="table.csv", target="Churned", **options):
 
 
 def contents(problem):
-    return [split.fingerprint for split in (problem.train, problem.validation, problem.test)]
+    return [split.fingerprint(1) for split in (problem.train, problem.validation, problem.test)]
 
 
 def test_it_says_what_it_inferred_and_fits_on_the_training_rows(tmp_path):

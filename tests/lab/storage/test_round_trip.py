@@ -84,4 +84,4 @@ def test_a_refused_run_waits_in_the_spool_until_it_is_stored(tmp_path_factory, r
         Spooled(Refuses(), folder).add(run)
     storage = Spooled(MemoryStorage(), folder)
     assert same(dataclasses.asdict(storage.find(run.key)), dataclasses.asdict(run.result))
-    assert storage.add(run) == run and not list(folder.iterdir())
+    assert storage.add(run) == run and not list(folder.glob("unlogged/*"))

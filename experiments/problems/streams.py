@@ -1,0 +1,140 @@
+"""One split of a problem's data, as a stream of batches."""
+
+import copy
+import functools
+import hashlib
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from ..errors import KoptError
+from ..seeding import ODD_SEED, seed_all, untouched_random_state
+from . import weighting
+from .splits import Arrays, hash_arrays
+
+
+def is_loader(data: Any) -> bool:
+    return any(x.__name__ == "DataLoader" for x in type(data).__mro__)
+
+
+def is_tf_data(data: Any) -> bool:
+    return hasattr(data, "element_spec")
+
+
+def is_stream(data: Any) -> bool:
+    is_dataset = isinstance(data, keras.utils.PyDataset) or is_tf_data(data) or is_loader(data)
+    return is_dataset or callable(data)
+
+
+class Stream:
+    """Batches from `tf.data`, a `PyDataset`, a `DataLoader`, or a function that makes one anew."""
+
+    is_stream = True
+
+    def __init__(self, source: Any, split: str) -> None:
+        self.source, self.split = source, split
+        self.class_weight: dict[int, float] | None = None
+
+    def weighted(self, class_weight: dict[int, float]) -> "Stream":
+        other = copy.copy(self)
+        other.class_weight = class_weight
+        return other
+
+    def open(self, seed: int | None = None) -> Any:
+        """The dataset. A seed decides all that it draws from the global generators."""
+        if seed is not None:
+            seed_all(seed)
+        dataset = self.source() if callable(self.source) else self.source
+        if isinstance(dataset, keras.utils.PyDataset):
+            endless = dataset.num_batches is None
+        elif is_tf_data(dataset):
+            endless = int(dataset.cardinality()) == -1
+        elif is_loader(dataset):
+            endless = not hasattr(dataset.dataset, "__len__")
+            if seed is not None and dataset.generator is not None:
+                dataset.generator.manual_seed(seed)
+        else:
+            raise KoptError(
+                f"`{self.split}` must give a `tf.data.Dataset`, a `PyDataset` or a `DataLoader`."
+            )
+        if endless:
+            raise KoptError(
+                f"The {self.split} stream never ends, or has no length. One pass must be one epoch."
+            )
+        return dataset
+
+    def one_pass(self, dataset: Any) -> Iterator[Any]:
+        if is_tf_data(dataset):
+            batches = iter(dataset)
+        else:
+            source = dataset if is_loader(dataset) else _whole_epoch(dataset)
+            batches = (Arrays(batch, "streamed").data for batch in source)
+        if not self.class_weight:
+            return batches
+        return (weighting.weighted(batch, self.class_weight) for batch in batches)
+
+    def epochs(self, seed: int) -> Iterator[Iterator[Any]]:
+        """Each epoch's batches, which must all be taken before the next epoch's."""
+        count, dataset = self._census[0], self.open(seed)
+        # Once TensorFlow has a seed, each new iterator draws the same noise. So one serves all.
+        endless = self.one_pass(dataset.repeat()) if is_tf_data(dataset) else None
+        while True:
+            yield itertools.islice(endless, count) if endless else self.one_pass(dataset)
+
+    @untouched_random_state()
+    def first_batch(self) -> Any:
+        for batch in self.one_pass(self.open(0)):
+            return batch
+        raise KoptError(f"The {self.split} stream is empty.")
+
+    def forget(self) -> None:
+        """What the stream reads may have changed since it was counted."""
+        self.__dict__.pop("_census", None)
+
+    @functools.cached_property
+    @untouched_random_state()
+    def _census(self) -> tuple[int, int]:
+        """The batches and the examples of one pass."""
+        batches, examples = 0, 0
+        for batch in self.one_pass(self.open(0)):
+            first = _parts(batch)[0]
+            if len(first.shape) == 0:
+                raise KoptError(f"The {self.split} stream gives single examples. Batch it.")
+            batches, examples = batches + 1, examples + first.shape[0]
+        if not batches:
+            raise KoptError(f"The {self.split} stream is empty.")
+        return batches, examples
+
+    def batch_count(self, batch_size: int | str) -> int:
+        return self._census[0]
+
+    @property
+    def examples(self) -> int:
+        return self._census[1]
+
+    @untouched_random_state()
+    def fingerprint(self, epochs: int) -> str:
+        """A hash of the contents in each of so many epochs, since any may differ from the first."""
+        hasher = hashlib.sha256()
+        for batch in itertools.chain.from_iterable(itertools.islice(self.epochs(ODD_SEED), epochs)):
+            hash_arrays((x for part in _parts(batch) for x in _dense_parts(part)), hasher)
+        return hasher.hexdigest()
+
+
+def _whole_epoch(dataset: keras.utils.PyDataset) -> Iterator[Any]:
+    dataset.on_epoch_begin()
+    yield from (dataset[index] for index in range(dataset.num_batches))
+    dataset.on_epoch_end()
+
+
+def _parts(batch: Any) -> list[Any]:
+    return [x for x in keras.tree.flatten(batch) if x is not None]
+
+
+def _dense_parts(x: Any) -> list[Any]:
+    """The tensors that a ragged or a sparse one is made of."""
+    if hasattr(x, "nested_row_splits"):
+        return [x.flat_values, *x.nested_row_splits]
+    return [x.indices, x.values, x.dense_shape] if hasattr(x, "dense_shape") else [x]

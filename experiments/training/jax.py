@@ -1,0 +1,213 @@
+"""The runner that compiles whole epochs for JAX."""
+
+import functools
+import hashlib
+import re
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import keras
+import numpy as np
+from jax import numpy as jnp
+
+from kopt.backend.keras_internals import untrack
+from kopt.backend.keras_models import build_metrics, put_values
+from kopt.wrappers import inner_optimizer
+
+from ..contenders.contender import Contender
+from ..problems.splits import Arrays, as_fit_gives
+from ..records import Trial
+from . import probes
+from .recorder import check_reports_loss
+from .runner import Runner
+from .setup import Setup, Watcher
+from .training import CompiledTraining, Row
+
+State = list[list[Any]]
+Step = Callable[[Any, Any], tuple[dict[str, Any], Any]]
+
+_ON_DEVICE: "weakref.WeakKeyDictionary[Arrays, Any]" = weakref.WeakKeyDictionary()
+
+
+def _on_device(split: Arrays) -> Any:
+    if split not in _ON_DEVICE:
+        _ON_DEVICE[split] = split.map(jnp.asarray)
+    return _ON_DEVICE[split]
+
+
+def _values(groups: State) -> State:
+    return [[v.value for v in group] for group in groups]
+
+
+def _one_pass(step: Step, state: State, data: Any, order: Any, size: int) -> tuple[State, Any]:
+    """Whole batches of the rows in `order`, then the short one.
+
+    Returns the state, and the mean and the last of the losses that the steps report.
+    """
+
+    def run(carry: tuple[State, Any], rows: Any) -> tuple[tuple[State, Any], None]:
+        before, tally = carry
+        logs, after = step(tuple(before), as_fit_gives(jax.tree.map(lambda x: x[rows], data)))
+        check_reports_loss(logs)
+        loss = jnp.mean(logs["loss"]).astype("float32")
+        after = jax.tree.map(lambda x, old: jnp.asarray(x, old.dtype), [*map(list, after)], before)
+        return (after, jnp.stack([tally[0] + loss * len(rows), loss])), None
+
+    whole, carry = len(order) // size * size, (state, jnp.zeros(2, "float32"))
+    if whole:
+        carry, _ = jax.lax.scan(run, carry, order[:whole].reshape(-1, size))
+    if whole < len(order):
+        carry, _ = run(carry, order[whole:])
+    state, (total, last) = carry
+    return state, (total / len(order), last)
+
+
+def _logs(model: keras.Model, losses: tuple[Any, Any]) -> dict[str, Any]:
+    """The pass's loss and scalar metrics, in a scope that has the metrics' values."""
+    results = {name: x for name, x in model.get_metrics_result().items() if jnp.ndim(x) == 0}
+    # Keras's own steps report the running mean. A custom one may report each batch's loss.
+    mean, last = losses
+    is_running_mean = jnp.isclose(results.get("loss", jnp.nan), last, rtol=1e-6, atol=0)
+    return results | {"loss": jnp.where(is_running_mean, last, mean)}
+
+
+def _scope(groups: State, state: State) -> keras.StatelessScope:
+    pairs = (zip(*x, strict=True) for x in zip(groups, state, strict=True))
+    return keras.StatelessScope([pair for group in pairs for pair in group])
+
+
+class _Pass:
+    """A compiled `function(state, *arguments) -> (state, logs)`, run on variables.
+
+    The metrics are the state's last group. They start each pass at 0, and are left so.
+    """
+
+    def __init__(self, function: Callable[..., Any], groups: State) -> None:
+        self._groups, self._zeros = groups[:-1], _values(groups)[-1]
+        self._names: list[str] = []
+
+        def packed(state: State, *arguments: Any) -> tuple[State, Any]:
+            state, logs = function([*state, self._zeros], *arguments)
+            self._names = list(logs)
+            return state[:-1], jnp.stack([jnp.asarray(x, float) for x in logs.values()])
+
+        self._compiled = jax.jit(packed)
+
+    def __call__(self, *arguments: Any) -> Row:
+        state, numbers = self._compiled(_values(self._groups), *arguments)
+        for variables, values in zip(self._groups, state, strict=True):
+            put_values(variables, values)
+        return dict(zip(self._names, np.asarray(numbers).tolist(), strict=True))
+
+    def compile(self, *arguments: Any) -> None:
+        self._compiled.lower(_values(self._groups), *arguments).compile()
+
+
+class _StoredProbe(probes.GradientProbe):
+    """Keeps the norm among the optimizer's variables, since a call to the host would be slow."""
+
+    def __init__(self, optimizer: Any, period: int) -> None:
+        super().__init__(optimizer, period)
+        self.norm = inner_optimizer(optimizer).add_variable((), dtype="float32", name="grad_norm")
+
+    def _note(self, norm: Callable[[], Any]) -> None:
+        noted = self.norm.value
+        self.norm.assign(jax.lax.cond(self._is_due(), norm, lambda: noted))
+
+
+class JaxTraining(CompiledTraining):
+    compiled_as, probe_kind = "xla", _StoredProbe
+    probe: _StoredProbe
+
+    def __init__(self, setup: Setup, contender: Contender, trial: Trial, split: Any) -> None:
+        super().__init__(setup, contender, trial, split)
+        model = self.model
+        self._groups = [
+            model.trainable_variables,
+            model.non_trainable_variables,
+            self.optimizer.variables,
+            model.metrics_variables,
+        ]
+        self._pass = _Pass(self._epoch, self._groups)
+        self._pass.compile(_on_device(split), next(split.orders(0)))
+
+    def _epoch(self, state: State, data: Any, order: Any) -> tuple[State, dict[str, Any]]:
+        step = self.probe.around(self.model.train_step)
+        size = self.split.batch_length(self.contender.batch_size)
+        after, losses = _one_pass(step, state, data, order, size)
+        with _scope(self._groups, after):
+            logs = _logs(self.model, losses) | self.progress(state[0])
+            return after, logs | {"grad_norm": self.probe.norm.value}
+
+    def _train(self, batches: Any) -> Row:
+        return self._pass(_on_device(self.split), batches)
+
+    def _reset(self) -> None:
+        put_values(self.optimizer.variables, self._first_state)
+
+    def as_saved(self) -> Any:
+        untrack(self.inner, [self.probe.norm])
+        return self.optimizer
+
+
+class JaxRunner(Runner):
+    name = "jax"
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        model, watcher = self.model, Watcher(self.model)
+        setup.use(watcher)
+        sample = setup.problem.train.map(lambda x: x[:2])
+        weights = [model.trainable_variables, model.non_trainable_variables]
+        try:
+            build_metrics(model, as_fit_gives(sample))
+            self._groups = [*weights, model.metrics_variables]
+            self._programs = [
+                _lowered(model.train_step, [*weights, watcher.variables, self._groups[-1]], sample),
+                _lowered(model.test_step, self._groups, sample),
+            ]
+        except Exception as error:
+            raise setup.untrainable(error) from error
+        if not watcher.has_updated:
+            raise setup.never_applied()
+        self._evaluate = _Pass(self._evaluation, self._groups)
+
+    @property
+    def has_slow_loop(self) -> bool:
+        """On a CPU, XLA runs a convolution several times slower inside a loop."""
+        return jax.default_backend() == "cpu" and "stablehlo.convolution" in self._programs[0]
+
+    def describe_steps(self) -> Any:
+        if any("callback" in program for program in self._programs):
+            return None
+        # Functions and results are named after layers and metrics, which Keras numbers.
+        plain = (re.sub(r'jax\.result_info = "[^"]*"', "", x) for x in self._programs)
+        return [hashlib.sha256(x.encode()).hexdigest() for x in plain]
+
+    def load(self, values: list[Any]) -> None:
+        put_values(self.variables, values)
+
+    def _compile(self, contender: Contender, trial: Trial, split: Any) -> JaxTraining:
+        return JaxTraining(self.setup, contender, trial, split)
+
+    def _evaluation(self, state: State, data: Any) -> tuple[State, dict[str, Any]]:
+        order = jnp.arange(len(jax.tree.leaves(data)[0]))
+        size = self.setup.problem.validation.evaluation_batch_size
+        state, losses = _one_pass(self.model.test_step, state, data, order, size)
+        with _scope(self._groups, state):
+            return state, _logs(self.model, losses)
+
+    def evaluate(self, split: Any) -> Row:
+        return self._evaluate(_on_device(split))
+
+
+def _lowered(step: Step, groups: State, batch: Any) -> str:
+    """The program's text, with every constant that it reads."""
+    # A new function, since JAX would reuse the trace of a method that it has seen.
+    return (
+        jax.jit(functools.partial(step))
+        .lower(tuple(_values(groups)), as_fit_gives(batch))
+        .as_text()
+    )

@@ -1,0 +1,62 @@
+"""Measuring a trial epoch by epoch, on any runner."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from ..errors import KoptError, OutOfTimeError
+from ..records import has_diverged
+from .training import Row, Training
+
+
+class Recorder(keras.callbacks.Callback):
+    """It comes before the problem's callbacks, so it sees each epoch as that ended.
+
+    Args:
+        score: Evaluates the rows that score the trial, unless `fit` validates on those itself.
+        deadline: On the clock of `time.monotonic`. No epoch is begun after it.
+    """
+
+    def __init__(
+        self, training: Training, score: Callable[[], Row] | None, deadline: float
+    ) -> None:
+        super().__init__()
+        self._training, self._score, self._deadline = training, score, deadline
+        self._started: float | None = None
+        self._seconds = 0.0
+        self.rows: list[Row] = []
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if time.monotonic() > self._deadline:
+            raise OutOfTimeError
+        self._started = time.perf_counter()
+
+    def _stop_the_clock(self) -> None:
+        if self._started is not None:
+            self._seconds += time.perf_counter() - self._started
+            self._started = None
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self._stop_the_clock()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._stop_the_clock()
+        check_reports_loss(logs)
+        numbers = {name: x for name, x in logs.items() if isinstance(x, int | float)}
+        row = {f"train_{name}": x for name, x in numbers.items() if not name.startswith("val_")}
+        if self._score:
+            row |= self._score()
+        else:
+            row |= {name: x for name, x in numbers.items() if name.startswith("val_")}
+        examples = float((len(self.rows) + 1) * self._training.split.examples)
+        row |= self._training.measured | {"examples": examples, "train_seconds": self._seconds}
+        self.rows.append(row)
+        if has_diverged(row):
+            self.model.stop_training = True
+
+
+def check_reports_loss(logs: Any) -> None:
+    if "loss" not in logs:
+        raise KoptError(f"The model's steps must report `loss`, but report {sorted(logs)}.")

@@ -1,0 +1,108 @@
+"""One model, and how each contender's optimizer takes the place of its own."""
+
+import contextlib
+from typing import Any
+
+import keras
+
+from kopt.backend import backend
+from kopt.backend.keras_internals import all_layers, copy_exclusions, trained_by
+from kopt.hooks import chosen_optimizer
+from kopt.wrappers import LossScaleOptimizer, inner_optimizer, take_over, within
+
+from ..contenders.current import CurrentSpec
+from ..contenders.specs import OptimizerSpec
+from ..errors import KoptError, describe
+from ..problems.problem import Problem
+
+
+class Setup:
+    """What all contenders share.
+
+    Attributes:
+        compiled: The optimizer that the model came with.
+        chosen: The same, unless it is Keras's unasked default.
+        others: The model's other optimizers, as a GAN has, by their attributes' names.
+        once: Whether this is one run for its own sake, whose optimizer may be saved.
+    """
+
+    def __init__(self, model: keras.Model, problem: Problem, once: bool) -> None:
+        self.model, self.problem, self.once = model, problem, once
+        self.compiled, self.chosen = model.optimizer, chosen_optimizer(model)
+        held = [
+            (layer, name, x)
+            for layer in all_layers(model)
+            for name, x in vars(layer).items()
+            if isinstance(x, keras.optimizers.Optimizer)
+        ]
+        own = self.compiled, inner_optimizer(self.compiled)
+        self._places = [(layer, name) for layer, name, x in held if x in own]
+        self.others = {name: x for _, name, x in held if x not in own}
+
+    @property
+    def is_uneven(self) -> bool:
+        """Whether the replicates' splits differ in length."""
+        return bool(self.problem.pool and not self.problem.pool.resampler.is_even)
+
+    @property
+    def loss_scaling(self) -> dict[str, Any] | None:
+        if not isinstance(self.compiled, keras.optimizers.LossScaleOptimizer):
+            return None
+        return {x: getattr(self.compiled, x) for x in ("initial_scale", "dynamic_growth_steps")}
+
+    def scope(self) -> contextlib.AbstractContextManager[Any]:
+        """Where variables get a copy on each of the model's replicas."""
+        strategy = getattr(self.model, "distribute_strategy", None)
+        return strategy.scope() if strategy else contextlib.nullcontext()
+
+    def join(self, spec: OptimizerSpec, optimizer: Any) -> Any:
+        """Do for a new optimizer what `compile` would. Returns it built, in any loss scaling."""
+        if isinstance(spec, CurrentSpec):
+            copy_exclusions(inner_optimizer(self.compiled), optimizer)
+        if within(optimizer):
+            take_over(optimizer)
+        for part in within(optimizer, self.model.trainable_variables):
+            part.bind(self.model)
+        if scaling := self.loss_scaling:
+            optimizer = LossScaleOptimizer(optimizer, **scaling)
+        has_share = self.others and self.compiled.built
+        optimizer.build(trained_by(self.compiled) if has_share else self.model.trainable_variables)
+        return optimizer
+
+    def use(self, optimizer: Any) -> None:
+        """Put it wherever the model held the one that it was compiled with."""
+        for layer, name in [(self.model, "optimizer"), *self._places]:
+            vars(layer)[name] = optimizer
+
+    def untrainable(self, error: Exception) -> KoptError:
+        if self.others:
+            return self.never_applied(f" It fails as it is: {describe(error)}")
+        return KoptError(f"The model can't be trained on this data. {describe(error)}")
+
+    def never_applied(self, cause: str = "") -> KoptError:
+        if not self.others:
+            return KoptError(
+                "The model's `train_step` never updates a weight with `self.optimizer`."
+            )
+        return KoptError(
+            f"The model has optimizers of its own ({', '.join(self.others)}), and kopt compares "
+            "one. Name that one by passing it to `super().compile(optimizer=...)` too, and have "
+            f"`train_step` and `test_step` report a `loss` that says how good the model is.{cause}"
+        )
+
+
+class Watcher(keras.optimizers.Optimizer):
+    """Stands in for the contenders while the model's step is traced for inspection."""
+
+    def __init__(self, model: keras.Model) -> None:
+        super().__init__(0.0)
+        self.build(model.trainable_variables)
+        self.has_updated = False
+
+    @backend.unrecorded
+    def apply(self, grads: Any, trainable_variables: Any = None) -> None:
+        for g, v in zip(grads, trainable_variables or trained_by(self), strict=True):
+            if g is not None:
+                self.has_updated = True
+                moved = backend.read(v) - keras.ops.cast(backend.dense(g, v), v.dtype)
+                v.assign(v.constraint(moved) if v.constraint else moved)

@@ -1,0 +1,172 @@
+"""One contender's optimizer, made once and used again for trial after trial."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+from keras.optimizers.schedules import LearningRateSchedule
+
+from kopt.backend import backend
+from kopt.backend.keras_internals import call_counter, rate_source
+from kopt.optimizer import Optimizer
+from kopt.wrappers import within
+
+from ..contenders import schedules
+from ..contenders.contender import Contender
+from ..contenders.specs import settings_of
+from ..records import RATE, Trial
+from . import probes
+from .setup import Setup
+
+Row = dict[str, float]
+
+
+class _Adjustable(LearningRateSchedule):
+    """A schedule whose peak and length are a variable, so that new ones need no compiling."""
+
+    dials: keras.Variable
+
+    def __init__(self, name: str) -> None:
+        self._shape = schedules.build(name, 1.0)
+
+    def __call__(self, step: Any) -> Any:
+        peak, updates = ops.unstack(backend.read(self.dials))
+        return peak * self._shape.at(step, updates)
+
+    def get_config(self) -> dict[str, Any]:
+        return {}
+
+
+class Training:
+    """A subclass compiles its step or its epoch.
+
+    Attributes:
+        optimizer: What the model holds: `inner`, in any loss scaling.
+        measured: What the latest epoch measured, beside Keras's logs.
+    """
+
+    compiled_as: str
+    probe_kind = probes.GradientProbe
+
+    def __init__(self, setup: Setup, contender: Contender, trial: Trial, split: Any) -> None:
+        self.setup, self.model, self.contender, self.split = setup, setup.model, contender, split
+        self.hyperparameters = contender.hyperparameters(trial.tuned)
+        self.measured: Row = {}
+        self._schedule: _Adjustable | None = None
+        with setup.scope():
+            self.inner = self._make_optimizer(trial)
+            self.optimizer = setup.join(contender.spec, self.inner)
+            self.state_bytes = probes.state_bytes(self.optimizer)
+            self.probe = self.probe_kind(self.optimizer, contender.batches)
+        self._first_state = [ops.copy(v.value) for v in self.optimizer.variables]
+        self._prepare()
+
+    def _make_optimizer(self, trial: Trial) -> Any:
+        contender = self.contender
+        if self.setup.once or contender.schedule == "constant":
+            return contender.optimizer(trial.tuned, fixed=True)
+        self._schedule = _Adjustable(contender.schedule)
+        optimizer = contender.spec.make({**trial.tuned, RATE: self._schedule})
+        self._schedule.dials = optimizer.add_variable((2,), "ones", "float32", name="schedule")
+        return optimizer
+
+    def adopt(self, contender: Contender, trial: Trial) -> bool:
+        """Take this trial's settings, unless they need another program."""
+        shapes = {(x.batch_size, x.schedule, x.epochs) for x in (contender, self.contender)}
+        wanted = contender.hyperparameters(trial.tuned)
+        if len(shapes) > 1 or not (contender.spec.takes_rate or wanted == self.hyperparameters):
+            return False
+        # A callback may have changed them since the last trial began.
+        present = settings_of(self.inner) if self.setup.problem.callbacks else self.hyperparameters
+        changed = {name for name, x in wanted.items() if name != RATE and x != present[name]}
+        if changed and not contender.spec.is_kopts:
+            return False
+        try:
+            for name in changed:
+                setattr(self.inner, name, wanted[name])
+        except ValueError:
+            return False
+        self.hyperparameters = wanted
+        return True
+
+    def begin(self, split: Any) -> None:
+        """Start afresh, on these training data."""
+        self.split = split
+        self._reset()
+        self._prepare()
+
+    def _reset(self) -> None:
+        for variable, value in zip(self.optimizer.variables, self._first_state, strict=True):
+            variable.assign(ops.copy(value))
+
+    def _prepare(self) -> None:
+        self.setup.use(self.optimizer)
+        for part in within(self.inner):
+            # A reset puts back the hyperparameters that it was built with.
+            part._settings.on_change()
+            part._fit_schedule(0, self.contender.epochs * self.batches)
+        if self._schedule:
+            updates = self.contender.updates(self.hyperparameters, self.batches)
+            self._schedule.dials.assign(np.array([self.hyperparameters[RATE], updates], "float32"))
+        elif self.contender.spec.takes_rate and self.contender.schedule == "constant":
+            self.inner.learning_rate = self.hyperparameters[RATE]
+
+    @property
+    def batches(self) -> int:
+        return self.split.batch_count(self.contender.batch_size)
+
+    def _rate(self, steps_back: int) -> Any:
+        source = rate_source(self.inner)
+        if isinstance(source, LearningRateSchedule):
+            is_kopts = isinstance(self.inner, Optimizer)
+            count = self.inner.iterations if is_kopts else call_counter(self.inner)
+            step = ops.maximum(ops.convert_to_tensor(count) - steps_back, 0)
+            return self.inner._rate_at(step) if is_kopts else source(step)
+        # A `MultiOptimizer` has none.
+        return ops.convert_to_tensor(getattr(self.inner, RATE, math.nan))
+
+    def first_rate(self) -> float:
+        return float(self._rate(0))
+
+    def progress(self, weights_before: list[Any]) -> dict[str, Any]:
+        """What is logged of an epoch that has just ended, as tensors."""
+        pairs = zip(self.model.trainable_variables, weights_before, strict=True)
+        return {
+            "update_norm": probes.length([backend.read(v) - old for v, old in pairs]),
+            "learning_rate": self._rate(1),
+            "updates": ops.convert_to_tensor(self.inner.iterations),
+        }
+
+    def as_saved(self) -> Any:
+        """The optimizer, with nothing of the lab's in it."""
+        return self.optimizer
+
+
+class CompiledTraining(Training):
+    """Trains an epoch in one call, without `fit`."""
+
+    def __init__(self, setup: Setup, contender: Contender, trial: Trial, split: Any) -> None:
+        super().__init__(setup, contender, trial, split)
+        for part in within(self.inner):
+            # The epochs last as long as its schedule, and XLA couldn't take a step that watches it.
+            part._is_in_fit = True
+
+    def _train(self, batches: Any) -> Row:
+        """On a stream's batches, or on the rows in this order. Returns all that it measured."""
+        raise NotImplementedError
+
+    def epochs(self, seed: int) -> Iterator[Callable[[], Row]]:
+        """For each epoch, a function that trains it and returns Keras's logs."""
+        source = self.split.epochs(seed) if self.split.is_stream else self.split.orders(seed)
+
+        def train() -> Row:
+            logs = self._train(next(source))
+            names = "update_norm", "learning_rate", "updates", "grad_norm"
+            self.measured = {name: logs.pop(name) for name in names}
+            return logs
+
+        return itertools.repeat(train, self.contender.epochs)

@@ -1,0 +1,76 @@
+"""What the lab needs of the insides of Keras's models."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import keras
+from keras.src.backend.common import global_state
+from keras.src.utils.rng_utils import GLOBAL_RANDOM_SEED
+
+from .base import Tensor, Variable
+
+# What Keras notes on a layer, loss or metric as it is wired up, called and trained.
+_BOOKKEEPING = re.compile(
+    r"_(tracker|lock|auto_config|path|parent_path|called|call_signature|build_shapes_dict)"
+    r"|_(in|out)bound_nodes|_(nodes|operations)(_by_depth)?|_(in|out)puts(_struct)?|_input_spec"
+    r"|_losses|_loss_ids|_losses_override|_compile_config|_compiled_trainable_state"
+    r"|_jax_state.*|_eval_epoch_iterator|_initial_epoch|_torch_params|_distribute_strategy"
+    r"|_self_.*|_tracked|_saved_model_.*"
+    r"|build|(train|test|predict)_function|history|stop_(training|evaluating)|training"
+)
+
+
+def _without_bookkeeping(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: x for name, x in attributes.items() if not _BOOKKEEPING.fullmatch(name)}
+
+
+def attributes_of(part: Any) -> dict[str, Any]:
+    """All that a layer, loss or metric holds, with its wiring, and without Keras's bookkeeping."""
+    found = _without_bookkeeping(vars(part))
+    if "_modules" in found:
+        found["_modules"] = _without_bookkeeping(found["_modules"])
+    if "_nodes_by_depth" in vars(part):
+        nodes = [node for _, own in sorted(part._nodes_by_depth.items()) for node in own]
+        calls = [(x.operation, x.arguments.args, x.arguments.kwargs, x.outputs) for x in nodes]
+        found["wiring"] = part._inputs_struct, calls, part._outputs_struct
+    return found
+
+
+def new_train_function(model: keras.Model, adapt: Callable[[Any], Any]) -> Any:
+    """What `fit` calls, made anew for the model's present optimizer, with `adapt` on each batch."""
+    step, attributes = model.train_step, vars(model)
+    before = {name: attributes[name] for name in ("train_step",) if name in attributes}
+    # Being a new function, it also keeps JAX from reusing a trace that holds an older optimizer.
+    attributes["train_step"] = lambda *args: step(*args[:-1], adapt(args[-1]))
+    original = model.train_function
+    try:
+        model.make_train_function(force=True)
+        return model.train_function
+    finally:
+        del attributes["train_step"]
+        attributes.update(before)
+        model.train_function = original
+
+
+def build_metrics(model: keras.Model, batch: Any) -> None:
+    """Make the variables of the model's loss and metrics, as `fit` does before JAX's first step."""
+    model._symbolic_build(data_batch=batch)
+
+
+def put_values(variables: Iterable[Variable], values: Iterable[Tensor]) -> None:
+    """For JAX arrays that a step returned. `assign` would take longer than a small epoch."""
+    for variable, value in zip(variables, values, strict=True):
+        variable._value = value
+
+
+@contextlib.contextmanager
+def global_seed_kept() -> Iterator[None]:
+    names = GLOBAL_RANDOM_SEED, "global_seed_generator"
+    before = {name: global_state.get_global_attribute(name) for name in names}
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            global_state.set_global_attribute(name, value)
