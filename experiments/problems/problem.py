@@ -74,6 +74,8 @@ class Problem:
         self._is_watched = any(map(trial_callbacks.may_watch_validation, examples))
         self.batch_size = whole_number("batch_size", batch_size, 1, 10**9)
         self.source: str | None = None
+        # Keras's when the first model was built, so that all later ones get the same names.
+        self.numbering: dict[str, int] | None = None
         self.pool = train if isinstance(train, Pool) else None
         given = {"train": None if self.pool else train, "validation": validation, "test": test}
         self.train: Any

@@ -97,7 +97,7 @@ def _band(
 def curves(comparison: Comparison, name: str = "val_loss") -> Figure:
     """Loss by epoch, updates and seconds. The leaders have colours, and the rest are grey."""
     figure = Figure((_WIDTH, 4.3))
-    figure.subplots_adjust(0.065, 0.28, 0.99, 0.97, 0.16)
+    figure.subplots_adjust(0.065, 0.28, 0.975, 0.97, 0.16)
     units = {"epoch": None, "updates": "updates", "training seconds": "train_seconds"}
     standings, limits = comparison.standings, _loss_limits(comparison, name)
     for axes, (label, unit) in zip(figure.subplots(1, 3), units.items(), strict=True):

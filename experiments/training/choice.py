@@ -16,7 +16,6 @@ def _needs_fit(setup: Setup) -> str | None:
     model, problem = setup.model, setup.problem
     splits = [x for x in (problem.train, problem.validation, problem.test) if x]
     streams = [x.open(0) for x in splits if x.is_stream]
-    replicas = getattr(getattr(model, "distribute_strategy", None), "num_replicas_in_sync", 1)
     own_callbacks = callbacks.made(problem.callbacks, many_trials=not setup.once)
     reasons = {
         "the backend": backend.name not in ("tensorflow", "jax"),
@@ -24,7 +23,7 @@ def _needs_fit(setup: Setup) -> str | None:
         "a callback": not all(map(callbacks.acts_between_epochs, own_callbacks)),
         "a DataLoader": any(map(is_loader, streams)),
         "the model's own fit": _overrides(model, "fit", "evaluate", "make_train_function"),
-        "replicas": replicas > 1 or keras.distribution.distribution() is not None,
+        "replicas": setup.replicas > 1 or keras.distribution.distribution() is not None,
         "other optimizers": setup.others,
     }
     if backend.name == "jax":

@@ -5,6 +5,7 @@ into. It may differ between objects that act alike, but then a trial merely runs
 """
 
 import copyreg
+import dis
 import functools
 import hashlib
 import logging
@@ -25,7 +26,8 @@ from ..problems.splits import hash_arrays
 from ..userfiles import is_library
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...), np.dtype)
-_OUTSIDE_WORLD = {"open", "read_text", "read_bytes", "environ", "getenv", "eval", "exec", "globals"}
+# Code that uses one of these names may read what no object holds.
+_OUTSIDE_WORLD = {"open", "read_text", "read_bytes", "environ", "getenv", "exec", "globals"}
 _OUTSIDE_WORLD |= {"load", "loadtxt", "fromfile", "read_csv", "read_parquet"}
 _CLASS_BOOKKEEPING = {"__dict__", "__weakref__", "__doc__", "__module__", "__firstlineno__"}
 _CLASS_BOOKKEEPING |= {"__slotnames__", "__annotations__", "_abc_impl", "__signature__"}
@@ -48,11 +50,11 @@ def _of_library(name: str) -> str:
     return f"{name} {version} {hashlib.sha256(source).hexdigest()}"
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
+def _names(code: CodeType, operations: tuple[str, ...] = ("",)) -> set[str]:
+    """Those that it and the functions inside it use, in operations whose names start so."""
+    named = (x for x in dis.get_instructions(code) if x.opcode in dis.hasname)
+    inner = (_names(x, operations) for x in code.co_consts if isinstance(x, CodeType))
+    return {x.argval for x in named if x.opname.startswith(operations)}.union(*inner)
 
 
 class _Walk:
@@ -89,7 +91,7 @@ class _Walk:
             if self._optimizers is not None and id(x) not in self._optimizers:
                 return ["the contender"]
             return [type(x), _without_numbers(x.get_config()), x.variables]
-        if isinstance(x, keras.Layer | keras.Metric | keras.Loss | keras.random.SeedGenerator):
+        if isinstance(x, keras.Operation | keras.Metric | keras.Loss | keras.random.SeedGenerator):
             return [type(x), _without_numbers(attributes_of(x))]
         if isinstance(x, type | ModuleType | FunctionType | CodeType):
             return _of_code(x)
@@ -100,7 +102,7 @@ def _without_numbers(attributes: Mapping[str, Any]) -> list[tuple[str, Any]]:
     def plain(name: str, x: Any) -> Any:
         if name == "output_names" and x:
             return [*map(unnumbered, x)]
-        return unnumbered(x) if name == "name" else x
+        return unnumbered(x) if name in ("name", "output_name") and x else x
 
     return [(name, plain(name, x)) for name, x in sorted(attributes.items())]
 
@@ -120,11 +122,15 @@ def _of_code(x: Any) -> Sequence[Any]:
     cells = [cell.cell_contents for cell in x.__closure__ or ()]
     if is_library(home := x.__globals__.get("__name__", "")):
         return [_of_library(home), x.__code__.co_qualname, cells]
-    names = sorted(set(_names(x.__code__)))
+    names = sorted(_names(x.__code__))
     if _OUTSIDE_WORLD.intersection(names):
         raise _OpaqueError
-    # A name may also be that of a module which the function imports itself.
-    scope = {name: sys.modules[name] for name in names if name in sys.modules} | x.__globals__
+    read = _names(x.__code__, ("LOAD_GLOBAL", "LOAD_NAME")) & x.__globals__.keys()
+    scope = {name: x.__globals__[name] for name in read}
+    for name in _names(x.__code__, ("IMPORT_NAME",)):
+        if name not in sys.modules:
+            raise _OpaqueError
+        scope[name] = sys.modules[name]
     return [x.__code__, x.__defaults__, x.__kwdefaults__, cells, _read_from(scope, names, ())]
 
 

@@ -108,19 +108,20 @@ class FitRunner(Runner):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        sample = setup.problem.train.first_batch()
+        train, rows = setup.problem.train, 2 * setup.replicas
+        sample = train.first_batch() if train.is_stream else train.map(lambda x: x[:rows])
         first = [ops.copy(ops.stop_gradient(v)) for v in self.variables]
         setup.use(Watcher(self.model))
         try:
             # It builds the model's loss and metrics.
-            logs = self._test(sample, setup.problem.train.is_stream)
+            logs = self._test(sample, train.is_stream)
         except Exception as error:
             raise setup.untrainable(error) from error
         if setup.others and "loss" not in logs:
             raise setup.never_applied()
         check_reports_loss(logs)
         tracked = self.model.get_metrics_result().get("loss", math.nan)
-        self._tracks_loss = float(tracked) == logs["loss"] or math.isnan(logs["loss"])
+        self._tracks_loss = math.isclose(float(tracked), logs["loss"], rel_tol=1e-5)
         self.load(first)
         self._as_built = self._contents()
 
@@ -138,11 +139,21 @@ class FitRunner(Runner):
         return FitTraining(self.setup, contender, trial, split)
 
     def _test(self, batch: Any, is_streamed: bool) -> dict[str, Any]:
+        """What the step itself reports, where `evaluate` may return the metrics' results."""
         if is_streamed:
             batch = keras.tree.map_structure(_as_array, batch)
         x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
         size = keras.tree.flatten(x)[0].shape[0]
-        return self.model.evaluate(x, y, size, 0, weights, return_dict=True)
+        reported: dict[str, Any] = {}
+        listener = keras.callbacks.LambdaCallback()
+        listener.on_test_batch_end = lambda batch, logs=None: reported.update(logs)
+        self.model.evaluate(x, y, size, 0, weights, callbacks=[listener])
+        return reported
+
+    def _batch_size(self, split: Arrays) -> int:
+        """Keras fails if replicas get unequal shares of the first batch."""
+        size, replicas = min(split.evaluation_batch_size, split.examples), self.setup.replicas
+        return size - size % replicas or size
 
     def evaluate(self, split: Any) -> Row:
         if not self._tracks_loss:
@@ -151,15 +162,15 @@ class FitRunner(Runner):
             data = {"x": split.open()}
         else:
             data = dict(zip(("x", "y", "sample_weight"), split.data, strict=False))
-            data["batch_size"] = split.evaluation_batch_size
+            data["batch_size"] = self._batch_size(split)
         return _numbers(self.model.evaluate(**data, verbose=0, return_dict=True))
 
     def _mean_over_batches(self, split: Any) -> Row:
-        """For a step that reports each batch's own loss, where `evaluate` gives only the last."""
+        """For a step that reports each batch's own loss, of which `evaluate` takes no mean."""
         if split.is_stream:
             batches = list(split.one_pass(split.open()))
         else:
-            whole = _Batches(split, split.evaluation_batch_size, np.arange(split.examples))
+            whole = _Batches(split, self._batch_size(split), np.arange(split.examples))
             batches = [whole[i] for i in range(len(whole))]
         rows = [_numbers(self._test(batch, split.is_stream)) for batch in batches]
         sizes = [keras.tree.flatten(batch)[0].shape[0] for batch in batches]
@@ -184,7 +195,7 @@ class FitRunner(Runner):
             arguments["validation_data"] = watched.open()
         elif watched:
             arguments["validation_data"] = watched.data
-            arguments["validation_batch_size"] = watched.evaluation_batch_size
+            arguments["validation_batch_size"] = self._batch_size(watched)
         training.fit(**arguments, epochs=training.contender.epochs, callbacks=callbacks)
 
 

@@ -50,6 +50,11 @@ class Setup:
             return None
         return {x: getattr(self.compiled, x) for x in ("initial_scale", "dynamic_growth_steps")}
 
+    @property
+    def replicas(self) -> int:
+        """Those of a TensorFlow strategy."""
+        return getattr(getattr(self.model, "distribute_strategy", None), "num_replicas_in_sync", 1)
+
     def scope(self) -> contextlib.AbstractContextManager[Any]:
         """Where variables get a copy on each of the model's replicas."""
         strategy = getattr(self.model, "distribute_strategy", None)

@@ -9,6 +9,7 @@ import keras
 from keras import ops
 
 from kopt.backend.keras_internals import all_layers, record_optimizer
+from kopt.backend.keras_models import numbered_from, numbering
 from kopt.wrappers import parts_of
 
 from ..contenders.contender import Contender
@@ -63,8 +64,10 @@ class Trainer:
 
     def _build(self, seed: int) -> keras.Model:
         seed_all(seed)
+        if self.problem.numbering is None:
+            self.problem.numbering = numbering()
         try:
-            with private_layer_seeds(seed):
+            with private_layer_seeds(seed), numbered_from(self.problem.numbering):
                 model = self.problem.build_model()
                 if not isinstance(model, keras.Model) or not model.compiled:
                     raise KoptError(

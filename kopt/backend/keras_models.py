@@ -1,5 +1,6 @@
 """What the lab needs of the insides of Keras's models."""
 
+import collections
 import contextlib
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -11,11 +12,12 @@ from keras.src.utils.rng_utils import GLOBAL_RANDOM_SEED
 
 from .base import Tensor, Variable
 
+_NUMBERING = "object_name_uids"
 # What Keras notes on a layer, loss or metric as it is wired up, called and trained.
 _BOOKKEEPING = re.compile(
     r"_(tracker|lock|auto_config|path|parent_path|called|call_signature|build_shapes_dict)"
     r"|_(in|out)bound_nodes|_(nodes|operations)(_by_depth)?|_(in|out)puts(_struct)?|_input_spec"
-    r"|_losses|_loss_ids|_losses_override|_compile_config|_compiled_trainable_state"
+    r"|_losses|_loss_ids|_flat_losses|_losses_override|_compile_config|_compiled_trainable_state"
     r"|_jax_state.*|_eval_epoch_iterator|_initial_epoch|_torch_params|_distribute_strategy"
     r"|_self_.*|_tracked|_saved_model_.*"
     r"|build|(train|test|predict)_function|history|stop_(training|evaluating)|training"
@@ -63,6 +65,22 @@ def put_values(variables: Iterable[Variable], values: Iterable[Tensor]) -> None:
     """For JAX arrays that a step returned. `assign` would take longer than a small epoch."""
     for variable, value in zip(variables, values, strict=True):
         variable._value = value
+
+
+def numbering() -> dict[str, int]:
+    """How many layers and metrics of each kind Keras has named so far."""
+    return dict(global_state.get_global_attribute(_NUMBERING) or {})
+
+
+@contextlib.contextmanager
+def numbered_from(counts: dict[str, int]) -> Iterator[None]:
+    """Name new layers and metrics as Keras did when it had this `numbering`."""
+    before, during = numbering(), collections.defaultdict(int, counts)
+    global_state.set_global_attribute(_NUMBERING, during)
+    try:
+        yield
+    finally:
+        during.update({name: max(count, during[name]) for name, count in before.items()})
 
 
 @contextlib.contextmanager

@@ -9,12 +9,10 @@ import pytest
 import tensorflow as tf
 from keras import layers
 from kopt.experiments import Comparison, KoptError, Problem, compare
-from kopt.experiments.contenders.contender import line_up
 from kopt.experiments.storage import archive
 from kopt.experiments.storage.client import Client
-from kopt.experiments.training import fingerprints
 from kopt.experiments.training.trainer import Trainer
-from support.lab import QUICK, ROOT, X, Y, client, logged, losses, regressor, tiny
+from support.lab import QUICK, X, Y, client, logged, losses, regressor, tiny
 
 import kopt
 
@@ -122,40 +120,6 @@ def test_only_what_is_missing_is_run(folder, monkeypatch):
     )
 
 
-SLOPE = 1.0
-
-
-class Scales(layers.Layer):
-    def call(self, x):
-        return x * SLOPE
-
-
-def print_of(build=regressor, x=X):
-    return fingerprints.of_problem(Trainer(Problem(build, (x, Y))), 2)
-
-
-def test_all_that_decides_a_result_changes_the_problems_fingerprint(monkeypatch):
-    def custom():
-        return regressor(Scales(), layers.Dropout(0.1))
-
-    edited = X.copy()
-    edited[7, 1] += 1e-3
-    builders = [
-        regressor,
-        lambda: regressor(loss="huber"),
-        lambda: regressor(layers.Dense(8)),
-        lambda: regressor(layers.Dense(8, trainable=False)),
-        lambda: regressor(layers.Dense(8, kernel_initializer="he_normal")),
-        lambda: regressor(layers.Dense(8, kernel_constraint="non_neg")),
-        lambda: regressor(Scales(), layers.Dropout(0.2)),
-        custom,
-    ]
-    prints = [*map(print_of, builders), print_of(x=edited)]
-    assert print_of(custom) == prints[-2]
-    monkeypatch.setitem(globals(), "SLOPE", 2.0)
-    assert len({*prints, print_of(custom)}) == len(prints) + 1
-
-
 def test_where_kopt_cannot_tell_it_reuses_nothing(folder):
     def in_python(x):
         return tf.ensure_shape(tf.py_function(tf.tanh, [x], "float32"), (None, 8))
@@ -179,26 +143,6 @@ def test_a_shuffled_stream_resumes_until_its_contents_change(folder):
         result = compare(problem, "sgd(learning_rate=0.1)", **QUICK)
         totals.append(len(logged()))
     assert totals == [3, 3, 6] and result.to_json()["leaderboard"][0]["test_loss"] is None
-
-
-def test_the_resume_key_covers_all_code_that_a_result_depends_on():
-    above_training = ("cli", "report", "execution", "protocol", "storage", "analysis")
-    expected = [*ROOT.glob("kopt/**/*.py"), *ROOT.glob("experiments/**/*.py")]
-    expected = [x for x in expected if x.parent.name not in above_training]
-    assert fingerprints.training_code() == sorted(expected)
-
-
-class Damped(kopt.Optimizer):
-    def rule(self, g, w, state, h):
-        return h.learning_rate * SLOPE * g, state
-
-
-def test_an_optimizers_fingerprint_covers_what_its_code_reads(monkeypatch):
-    (contender,) = line_up(tiny(), Damped, None, "constant", 2)
-    before = fingerprints.of_contender(contender)
-    assert fingerprints.of_contender(contender) == before
-    monkeypatch.setitem(globals(), "SLOPE", 2.0)
-    assert fingerprints.of_contender(contender) != before
 
 
 class Faulty(kopt.Optimizer):

@@ -111,6 +111,40 @@ def test_two_replicas_give_the_known_values():
     assert results == clipped | {"keras wrapper": [0, 0, 8], "kopt wrapper": [0, 0, 4]}
 
 
+def tracked():
+    """The lab and its callback, on two replicas and on one device."""
+    import tensorflow as tf
+    from kopt.experiments import Problem, TrackingCallback
+    from kopt.experiments.training.trainer import Trainer
+    from support.lab import X, Y, client, regressor, run_trial
+
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+    results = []
+    for strategy in (
+        tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]),
+        tf.distribute.get_strategy(),
+    ):
+
+        def build(strategy=strategy):
+            with strategy.scope():
+                return regressor(optimizer=kopt.SGD(0.1))
+
+        keras.utils.set_random_seed(0)
+        callback = TrackingCallback()
+        build().fit(X, Y, 20, verbose=0, callbacks=[callback], shuffle=False)
+        run = client().get_run(callback.run_id).data
+        trial = run_trial(Trainer(Problem(build, (X, Y))), batch_size=10, schedule="cosine")
+        results.append([run.metrics["grad_norm"], int(run.params["batch_size"])])
+        results[-1] += trial.curves["grad_norm"] + trial.curves["update_norm"]
+    return results
+
+
+def test_replicas_are_measured_like_one_device(folder):
+    on_replicas, on_one = outcome(start("tracked"))
+    assert on_replicas == pytest.approx(on_one, rel=1e-3) and on_one[1] == 20
+
+
 def worker():
     import tensorflow as tf
 
@@ -152,4 +186,4 @@ def test_two_worker_processes_equal_one_device():
 
 
 if __name__ == "__main__":
-    print(json.dumps({"mirrored": mirrored, "worker": worker}[sys.argv[1]]()), flush=True)
+    print(json.dumps(globals()[sys.argv[1]]()), flush=True)

@@ -1,5 +1,6 @@
 """`TrackingCallback`, which is here because it runs on every backend."""
 
+import contextlib
 import gc
 
 import keras
@@ -7,9 +8,14 @@ import mlflow
 import numpy as np
 import pytest
 from kopt.experiments import TrackingCallback
-from support.lab import X, Y, client, logged, regressor
+from kopt.experiments.storage import server
+from support.lab import BACKEND, X, Y, client, logged, regressor
 
 import kopt
+
+
+def curve(run_id, name):
+    return [point.value for point in client().get_metric_history(run_id, name)]
 
 
 @pytest.mark.parametrize(
@@ -33,6 +39,8 @@ def test_it_logs_a_users_fit_and_changes_nothing(folder, kind, label):
     assert [(p.step, p.value) for p in points] == list(enumerate(history["val_loss"], 1))
     assert (run.data.metrics["examples"], run.data.metrics["updates"]) == (300, 12)
     assert {"train_mae", "train_seconds", "compile_seconds", "state_bytes"} <= set(run.data.metrics)
+    assert "apply" not in vars(models[1].optimizer)
+    assert type(models[1].train_function) is type(models[0].train_function)
     models[1].save("tracked.keras")
     assert keras.models.load_model("tracked.keras").optimizer.iterations.numpy() == 12
 
@@ -52,6 +60,8 @@ def test_two_fits_continue_the_active_run(folder):
         client().get_metric_history(run.info.run_id, x) for x in ("grad_norm", "update_norm")
     )
     assert [p.step for p in moves] == [1, 2, 3, 4]
+    assert curve(run.info.run_id, "examples") == [100, 200, 300, 400]
+    assert curve(run.info.run_id, "updates") == [1, 2, 3, 4]
     assert [m.value / g.value for m, g in zip(moves, gradients, strict=True)] == pytest.approx(
         [0.1, 0.1, 0.05, 0.05], rel=1e-4
     )
@@ -65,3 +75,50 @@ def test_a_fit_that_raises_leaves_no_run_running(folder):
     keras.backend.clear_session()
     gc.collect()
     assert [run.info.status for run in logged("fit")] == ["KILLED"]
+
+
+def test_a_whole_epoch_in_one_call_into_the_run_that_the_environment_names(folder, monkeypatch):
+    run_id = client().create_run("0").info.run_id
+    monkeypatch.setenv("MLFLOW_RUN_ID", run_id)
+    model = regressor(optimizer=kopt.SGD(), steps_per_execution=8)
+    model.fit(X[:60], Y[:60], 16, verbose=0, callbacks=[TrackingCallback()], shuffle=False)
+    run = client().get_run(run_id)
+    assert (run.data.params["batch_size"], run.data.metrics["examples"]) == ("16", 60)
+    assert run.info.status == "RUNNING" and not logged("fit")
+
+
+@pytest.mark.slow
+def test_with_autolog_each_validation_is_logged_once(folder):
+    mlflow.set_tracking_uri(f"sqlite:///{folder}/mlflow.db")
+    mlflow.keras.autolog(log_models=False, log_datasets=False)
+    try:
+        with mlflow.start_run(experiment_id="0") as run:
+            options = {"validation_data": (X, Y), "callbacks": [TrackingCallback()]}
+            history = regressor().fit(X, Y, epochs=2, verbose=0, **options).history
+        mlflow.flush_async_logging()
+    finally:
+        mlflow.keras.autolog(disable=True)
+        mlflow.set_tracking_uri(None)
+    assert sorted(curve(run.info.run_id, "val_loss")) == sorted(history["val_loss"])
+    assert len(curve(run.info.run_id, "grad_norm")) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="The backend has no part in it")
+def test_a_server_that_is_down_is_tried_once_and_later_gets_all(folder):
+    database, port = f"sqlite:///{folder}/mlflow.db", server.free_port()
+    with contextlib.ExitStack() as stack:
+
+        def switch(epoch, logs):
+            if epoch == 1:
+                stack.close()
+            if epoch == 4:
+                stack.enter_context(server.reach(database, port))
+
+        address, _ = stack.enter_context(server.reach(database, port))
+        hooks = [keras.callbacks.LambdaCallback(switch), TrackingCallback(tracking_uri=address)]
+        with pytest.warns(UserWarning, match="Training goes on") as warned:
+            regressor().fit(X, Y, epochs=5, verbose=0, callbacks=hooks)
+    assert len([x for x in warned if "Training goes on" in str(x.message)]) == 1
+    (run,) = logged("fit")
+    assert run.info.status == "FINISHED" and len(curve(run.info.run_id, "train_loss")) == 5

@@ -6,7 +6,7 @@ import keras
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kopt.experiments import KoptError, study
+from kopt.experiments import KoptError, planning
 from kopt.experiments.contenders import parsing, registry, schedules
 from kopt.experiments.contenders.contender import line_up
 from kopt.experiments.contenders.specs import settings_of
@@ -16,7 +16,7 @@ import kopt
 
 
 def space(optimizer, trials=12, **users):
-    (sampler,) = study._samplers(
+    (sampler,) = planning.samplers(
         line_up(tiny(), optimizer, None, "constant", 1), trials, users
     ).values()
     return sampler.space
@@ -26,6 +26,7 @@ def test_keras_has_its_twins_ranges_and_what_was_given_is_not_tuned():
     assert space("adam") == space("keras.Adam") != space("sgd") == space("keras.sgd")
     assert set(space("adam(beta_2=0.99, weight_decay=0)", 25)) == {"learning_rate", "beta_1"}
     assert space("adam(learning_rate=0.01)") == space(kopt.Adam(1e-3)) == {}
+    assert space(keras.optimizers.Adam(learning_rate=1e-3)) == {}
     assert space("adam(beta_1=(0.5, 0.6))", beta_1=(0.1, 0.2))["beta_1"] == (0.5, 0.6)
 
 
@@ -78,6 +79,7 @@ def test_any_text_is_an_optimizer_or_is_explained(pieces):
         (kopt.Lion, "lion"),
         (kopt.Adam(beta_1=0.5), "adam(beta_1=0.5)"),
         (keras.optimizers.SGD(0.1), "keras.SGD(learning_rate=0.1)"),
+        (keras.optimizers.Adam(1e-3), "keras.Adam(learning_rate=0.001)"),
         (kopt.SGD(keras.optimizers.schedules.CosineDecay(0.1, 9)), None),
     ],
 )

@@ -171,7 +171,7 @@ def test_a_server_that_goes_away_and_a_password_that_stays_secret(folder, refere
         output, errors = process.communicate()
     assert (
         process.returncode == 1
-        and "MLflow failed at http://me:***@" in errors
+        and f"MLflow failed at http://127.0.0.1:{port}." in errors
         and "Traceback" not in errors
     )
     with server.reach(database, port) as (address, _):
@@ -228,3 +228,26 @@ def test_dask_survives_a_dead_worker(folder, reference, expected, tmp_path):
     assert process.returncode == 0, errors
     assert_same_but_for_rounding(strict_json(output)["leaderboard"], expected)
     assert len(finished()) == expected.runs and not (tmp_path / "mlflow.db").exists()
+
+
+GROWS = """
+import keras, numpy as np
+from kopt.experiments import Problem
+
+def build():
+    wide = [keras.layers.Dense(3500, "relu") for _ in range(2)]
+    model = keras.Sequential([keras.Input((64,)), *wide, keras.layers.Dense(1)])
+    model.compile(loss="mse")
+    return model
+
+x = np.random.default_rng(0).normal(size=(40, 64))
+problem = Problem(build, (x, x[:, :1]))
+"""
+
+
+def test_workers_that_are_replaced_for_their_size_get_the_problem_again(folder):
+    Path("grows.py").write_text(GROWS)
+    optimizers = [f"-o{x}(learning_rate=1e-4)" for x in ("sgd", "adam", "nadam", "adan")]
+    options = ["--jobs=2", "--seeds=1", "--epochs=1", "--json"]
+    done = kopt("compare", "grows.py:problem", *optimizers, *options)
+    assert len(strict_json(done.stdout)["leaderboard"]) == 4 and "Warning" not in done.stderr

@@ -51,7 +51,9 @@ def classifier(*middle, **options):
 
 
 def normed(**options):
-    return classifier(layers.BatchNormalization(), layers.Dropout(0.2), **options)
+    # TensorFlow draws other numbers from a seed under XLA than in the graph of a plain `fit`.
+    dropout = layers.Dropout(0.0 if BACKEND == "tensorflow" else 0.2)
+    return classifier(layers.BatchNormalization(), dropout, **options)
 
 
 def stopping():

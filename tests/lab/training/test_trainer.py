@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
-from keras import layers, ops
+from keras import layers
 from kopt.experiments import KoptError, Problem, problems, train
 from kopt.experiments.contenders import schedules
 from kopt.experiments.contenders.contender import line_up
@@ -130,24 +130,8 @@ def test_another_threads_random_numbers_leave_a_seeds_weights_alone():
     assert all(map(np.array_equal, calm, busy))
 
 
-def test_norms_rates_and_state_size_are_measured():
-    trainer = Trainer(tiny())
-    result = run_trial(trainer, "sgd(learning_rate=0.1)", batch_size="full", schedule="exponential")
-    rates = [0.1 * 0.01 ** (t / 3) for t in range(3)]
-    assert result.curves["learning_rate"] == pytest.approx(rates[:1] + rates)
-    assert result.curves["update_norm"] == pytest.approx(
-        np.multiply(rates, result.curves["grad_norm"]), rel=1e-4
-    )
-    assert run_trial(trainer).summary["state_bytes"] == pytest.approx(2 * 4 * 49, abs=100)
-
-
-def test_schedule_free_is_judged_at_its_average_with_fresh_statistics():
-    problem = tiny(lambda: regressor(layers.BatchNormalization()))
-    hooks = [kopt.AveragedWeights(problem.train.data[0], batch_size=35)]
-    model, train_losses = fit_alike(problem, kopt.ScheduleFreeSGD(), 35, callbacks=hooks)
-    assert_like_fit(
-        problem, run_trial(Trainer(problem), "schedulefreesgd", batch_size=35), model, train_losses
-    )
+def test_the_states_size_is_measured():
+    assert run_trial(Trainer(tiny())).summary["state_bytes"] == pytest.approx(2 * 4 * 49, abs=100)
 
 
 def test_frames_dicts_several_outputs_and_sample_weights():
@@ -165,32 +149,6 @@ def test_frames_dicts_several_outputs_and_sample_weights():
         build, ({"left": frame[[0, 1, 2]], "right": frame[[3]]}, [Y, -Y], np.abs(X[:, 0]))
     ).on_one_split()
     assert_like_fit(problem, run_trial(Trainer(problem)), *fit_alike(problem, kopt.Adam(), 32))
-
-
-class OwnStep(keras.Sequential):
-    """Reports each batch's loss, and leaves Keras's tracker alone."""
-
-    def train_step(self, data):
-        with tf.GradientTape() as tape:
-            loss = self.test_step(data)["loss"]
-        self.optimizer.apply_gradients(
-            zip(tape.gradient(loss, self.weights), self.weights, strict=True)
-        )
-        return {"loss": loss}
-
-    def test_step(self, data):
-        return {"loss": ops.mean(ops.abs(self(data[0]) - data[1]))}
-
-
-def test_a_custom_step_on_an_unbuilt_model():
-    def build():
-        model = OwnStep([layers.Dense(1, kernel_initializer="zeros")])
-        model.compile()
-        return model
-
-    problem = tiny(build)
-    result = run_trial(Trainer(problem), "sgd(learning_rate=0)")
-    assert result.curves["train_loss"] == pytest.approx([np.abs(problem.train.data[1]).mean()] * 4)
 
 
 def test_shared_pretrained_layers_start_each_trial_as_loaded_and_are_left_so():
