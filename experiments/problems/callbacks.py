@@ -27,7 +27,7 @@ def made(make: Callable[[], Any] | None, many_trials: bool = True) -> list[Callb
         found = [x for x in keras.tree.flatten(make() if make else []) if x is not None]
     except Exception as error:
         raise KoptError(f"Calling `callbacks` failed. {describe(error)}") from error
-    if strays := [x for x in found if not isinstance(x, Callback)]:
+    if strays := [x for x in found if not isinstance(x, callbacks.Callback)]:
         raise KoptError(f"`callbacks` must return Keras callbacks. Received: {strays[0]!r}")
     if not many_trials:
         return found

@@ -1,13 +1,13 @@
 """The runner that calls the model's own `fit`, on any backend."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
+from kopt.backend import backend
 from kopt.backend.keras_internals import call_counter
 from kopt.backend.keras_models import new_train_function
 
@@ -18,64 +18,24 @@ from ..problems.streams import is_tf_data
 from ..records import Trial
 from ..seeding import seed_all
 from . import contents
+from .fit_inputs import Batches, Meter, Shuffler
 from .recorder import check_reports_loss
 from .runner import Runner
 from .setup import Setup, Watcher
 from .training import Row, Training
 
 
-class _Batches(keras.utils.PyDataset):
-    """Arrays, in the order that every runner gives them."""
-
-    def __init__(self, split: Arrays, size: int, order: np.ndarray) -> None:
-        super().__init__()
-        self._split, self._size, self.order = split, size, order
-
-    def __len__(self) -> int:
-        return math.ceil(len(self.order) / self._size)
-
-    def __getitem__(self, index: int) -> Any:
-        rows = self.order[index * self._size : (index + 1) * self._size]
-        return self._split.map(lambda x: x[rows])
-
-
-class _Shuffler(keras.callbacks.Callback):
-    """A dataset's own hooks wouldn't do, since Keras also calls them outside of epochs."""
-
-    def __init__(self, batches: _Batches, orders: Iterator[np.ndarray]) -> None:
-        super().__init__()
-        self._batches, self._orders = batches, orders
-
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._batches.order = next(self._orders)
-
-
-class _Meter(keras.callbacks.Callback):
-    def __init__(self, training: Training) -> None:
-        super().__init__()
-        self._training = training
-
-    def _note_weights(self) -> None:
-        self._before = [ops.copy(ops.stop_gradient(v)) for v in self.model.trainable_variables]
-
-    def on_train_begin(self, logs: Any = None) -> None:
-        self._note_weights()
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        found = self._training.progress(self._before)
-        numbers = {name: float(ops.convert_to_numpy(x)) for name, x in found.items()}
-        self._training.measured = numbers | {"grad_norm": self._training.probe.read()}
-        self._note_weights()
+def _compiled_as(model: keras.Model) -> str:
+    if model.jit_compile and not model.run_eagerly:
+        return "torch.compile" if backend.name == "torch" else "xla"
+    return "graph" if backend.name == "tensorflow" and not model.run_eagerly else "eager"
 
 
 class FitTraining(Training):
     def __init__(self, setup: Setup, contender: Contender, trial: Trial, split: Any) -> None:
         super().__init__(setup, contender, trial, split)
         model = self.model
-        is_eager = model.run_eagerly or (keras.backend.backend() != "tensorflow")
-        self.compiled_as = "eager" if is_eager else "graph"
-        if model.jit_compile and not model.run_eagerly:
-            self.compiled_as = "torch.compile" if keras.backend.backend() == "torch" else "xla"
+        self.compiled_as = _compiled_as(model)
         adapt = (lambda batch: batch) if split.is_stream else as_fit_gives
         self._step = self.probe.around(new_train_function(model, adapt))
         self._warm_up()
@@ -96,11 +56,15 @@ class FitTraining(Training):
                 return dataset.take(1)
             split, size = Arrays(split.first_batch(), "train"), "full"
         size = split.batch_length(size)
-        return _Batches(split, size, np.arange(size + split.examples % size))
+        return Batches(split, size, np.arange(size + split.examples % size))
 
-    def fit(self, **arguments: Any) -> None:
+    def fit(self, x: Any, **arguments: Any) -> None:
         self.model.train_function = self._step
-        self.model.fit(**arguments, shuffle=False, verbose=0)
+        if isinstance(x, Batches) and backend.name == "tensorflow":
+            from .tensorflow import datasets
+
+            x = datasets.of_batches(x)
+        self.model.fit(x, **arguments, shuffle=False, verbose=0)
 
 
 class FitRunner(Runner):
@@ -155,22 +119,29 @@ class FitRunner(Runner):
         size, replicas = min(split.evaluation_batch_size, split.examples), self.setup.replicas
         return size - size % replicas or size
 
+    def _for_evaluation(self, split: Any) -> tuple[Any, int | None]:
+        """A dataset; or else arrays, with their batch size."""
+        if split.is_stream:
+            return split.open(), None
+        if backend.name == "tensorflow":
+            from .tensorflow import datasets
+
+            return datasets.in_order(split, self._batch_size(split)), None
+        return split.data, self._batch_size(split)
+
     def evaluate(self, split: Any) -> Row:
         if not self._tracks_loss:
             return self._mean_over_batches(split)
-        if split.is_stream:
-            data = {"x": split.open()}
-        else:
-            data = dict(zip(("x", "y", "sample_weight"), split.data, strict=False))
-            data["batch_size"] = self._batch_size(split)
-        return _numbers(self.model.evaluate(**data, verbose=0, return_dict=True))
+        data, size = self._for_evaluation(split)
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
+        return _numbers(self.model.evaluate(x, y, size, 0, weights, return_dict=True))
 
     def _mean_over_batches(self, split: Any) -> Row:
         """For a step that reports each batch's own loss, of which `evaluate` takes no mean."""
         if split.is_stream:
             batches = list(split.one_pass(split.open()))
         else:
-            whole = _Batches(split, self._batch_size(split), np.arange(split.examples))
+            whole = Batches(split, self._batch_size(split), np.arange(split.examples))
             batches = [whole[i] for i in range(len(whole))]
         rows = [_numbers(self._test(batch, split.is_stream)) for batch in batches]
         sizes = [keras.tree.flatten(batch)[0].shape[0] for batch in batches]
@@ -180,7 +151,7 @@ class FitRunner(Runner):
         assert isinstance(training, FitTraining)
         split, arguments = training.split, dict[str, Any]()
         seed_all(seed)
-        callbacks = [_Meter(training), *callbacks, *self._averaging(training)]
+        callbacks = [Meter(training), *callbacks, *self._averaging(training)]
         if split.is_stream:
             dataset = split.open(seed)
             arguments = {"x": dataset, "class_weight": split.class_weight}
@@ -188,14 +159,12 @@ class FitRunner(Runner):
                 # With a seed, TensorFlow would draw the same noise for each new iterator.
                 arguments |= {"x": dataset.repeat(), "steps_per_epoch": training.batches}
         else:
-            size = split.batch_length(training.contender.batch_size)
-            arguments["x"] = _Batches(split, size, np.arange(split.examples))
-            callbacks.insert(0, _Shuffler(arguments["x"], split.orders(seed)))
-        if watched and watched.is_stream:
-            arguments["validation_data"] = watched.open()
-        elif watched:
-            arguments["validation_data"] = watched.data
-            arguments["validation_batch_size"] = self._batch_size(watched)
+            length = split.batch_length(training.contender.batch_size)
+            arguments["x"] = Batches(split, length, np.arange(split.examples))
+            callbacks.insert(0, Shuffler(arguments["x"], split.orders(seed)))
+        if watched:
+            data, size = self._for_evaluation(watched)
+            arguments |= {"validation_data": data, "validation_batch_size": size}
         training.fit(**arguments, epochs=training.contender.epochs, callbacks=callbacks)
 
 

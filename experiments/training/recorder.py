@@ -24,25 +24,13 @@ class Recorder(keras.callbacks.Callback):
     ) -> None:
         super().__init__()
         self._training, self._score, self._deadline = training, score, deadline
-        self._started: float | None = None
-        self._seconds = 0.0
         self.rows: list[Row] = []
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if time.monotonic() > self._deadline:
             raise OutOfTimeError
-        self._started = time.perf_counter()
-
-    def _stop_the_clock(self) -> None:
-        if self._started is not None:
-            self._seconds += time.perf_counter() - self._started
-            self._started = None
-
-    def on_test_begin(self, logs: Any = None) -> None:
-        self._stop_the_clock()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._stop_the_clock()
         check_reports_loss(logs)
         numbers = {name: x for name, x in logs.items() if isinstance(x, int | float)}
         row = {f"train_{name}": x for name, x in numbers.items() if not name.startswith("val_")}
@@ -50,8 +38,9 @@ class Recorder(keras.callbacks.Callback):
             row |= self._score()
         else:
             row |= {name: x for name, x in numbers.items() if name.startswith("val_")}
-        examples = float((len(self.rows) + 1) * self._training.split.examples)
-        row |= self._training.measured | {"examples": examples, "train_seconds": self._seconds}
+        training = self._training
+        row |= training.measured | {"train_seconds": training.seconds}
+        row["examples"] = float((len(self.rows) + 1) * training.split.examples)
         self.rows.append(row)
         if has_diverged(row):
             self.model.stop_training = True

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -47,6 +48,7 @@ class Training:
     Attributes:
         optimizer: What the model holds: `inner`, in any loss scaling.
         measured: What the latest epoch measured, beside Keras's logs.
+        seconds: Those that the trial has trained for.
     """
 
     compiled_as: str
@@ -56,6 +58,7 @@ class Training:
         self.setup, self.model, self.contender, self.split = setup, setup.model, contender, split
         self.hyperparameters = contender.hyperparameters(trial.tuned)
         self.measured: Row = {}
+        self.seconds = 0.0
         self._schedule: _Adjustable | None = None
         with setup.scope():
             self.inner = self._make_optimizer(trial)
@@ -95,7 +98,7 @@ class Training:
 
     def begin(self, split: Any) -> None:
         """Start afresh, on these training data."""
-        self.split = split
+        self.split, self.seconds = split, 0.0
         self._reset()
         self._prepare()
 
@@ -164,7 +167,9 @@ class CompiledTraining(Training):
         source = self.split.epochs(seed) if self.split.is_stream else self.split.orders(seed)
 
         def train() -> Row:
+            start = time.perf_counter()
             logs = self._train(next(source))
+            self.seconds += time.perf_counter() - start
             names = "update_norm", "learning_rate", "updates", "grad_norm"
             self.measured = {name: logs.pop(name) for name in names}
             return logs

@@ -51,8 +51,8 @@ def classifier(*middle, **options):
 
 
 def normed(**options):
-    # TensorFlow draws other numbers from a seed under XLA than in the graph of a plain `fit`.
-    dropout = layers.Dropout(0.0 if BACKEND == "tensorflow" else 0.2)
+    # Only on JAX do a layer's random numbers depend on nothing but the layer's own state.
+    dropout = layers.Dropout(0.2 if BACKEND == "jax" else 0.0)
     return classifier(layers.BatchNormalization(), dropout, **options)
 
 

@@ -1,0 +1,66 @@
+"""What the `fit` runner passes to `fit`: its batches, and the callbacks that go with them."""
+
+import math
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from ..problems.splits import Arrays
+from .training import Training
+
+
+class Batches(keras.utils.PyDataset):
+    """Arrays, in the order that every runner gives them."""
+
+    def __init__(self, split: Arrays, size: int, order: np.ndarray) -> None:
+        super().__init__()
+        self._split, self._size, self.order = split, size, order
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.order) / self._size)
+
+    def __getitem__(self, index: int) -> Any:
+        rows = self.order[index * self._size : (index + 1) * self._size]
+        return self._split.map(lambda x: x[rows])
+
+
+class Shuffler(keras.callbacks.Callback):
+    """A dataset's own hooks wouldn't do, since Keras also calls them outside of epochs."""
+
+    def __init__(self, batches: Batches, orders: Iterator[np.ndarray]) -> None:
+        super().__init__()
+        self._batches, self._orders = batches, orders
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._batches.order = next(self._orders)
+
+
+class Meter(keras.callbacks.Callback):
+    """Measures what a compiled epoch measures by itself."""
+
+    def __init__(self, training: Training) -> None:
+        super().__init__()
+        self._training = training
+
+    def _note_weights(self) -> None:
+        self._before = [ops.copy(ops.stop_gradient(v)) for v in self.model.trainable_variables]
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._note_weights()
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._started, self._ended = time.perf_counter(), math.inf
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self._ended = min(self._ended, time.perf_counter())
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._training.seconds += min(self._ended, time.perf_counter()) - self._started
+        found = self._training.progress(self._before)
+        numbers = {name: float(ops.convert_to_numpy(x)) for name, x in found.items()}
+        self._training.measured = numbers | {"grad_norm": self._training.probe.read()}
+        self._note_weights()
