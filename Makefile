@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n 2 --dist load --maxschedchunk 1
 ON_EVERY_BACKEND := tests/optimizers tests/released/test_models.py
+ON_EVERY_BACKEND += tests/lab/training/test_runners.py tests/lab/training/test_fingerprints.py
 OLDEST_KERAS := $(shell sed -n 's/.*"keras>=\(.*\)".*/\1/p' pyproject.toml)
 NEAR_KERAS := $(patsubst %,tests/optimizers/test_%.py,hooks roles saving sharding) tests/released/test_models.py
 REFERENCES := tests/optimizers/test_references.py tests/optimizers/test_known_values.py
@@ -18,7 +19,7 @@ test: .venv/installed-dev
 
 test-rest: .venv/installed-torch
 	KERAS_BACKEND=tensorflow $(PYTEST) -m slow
-	KERAS_BACKEND=jax $(PYTEST) -m "" $(ON_EVERY_BACKEND)
+	KERAS_BACKEND=jax $(PYTEST) -m "" $(ON_EVERY_BACKEND) $(addprefix --ignore=,$(REFERENCES))
 	KERAS_BACKEND=torch $(PYTEST) -m "" $(ON_EVERY_BACKEND)
 
 references: .venv/installed-dev

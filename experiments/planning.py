@@ -1,6 +1,7 @@
 """From the arguments of `compare` and `train` to what a study will run."""
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -96,7 +97,8 @@ def study(
     splits = {"training": problem.train, "callbacks' validation": problem.stopping}
     splits |= {"validation": problem.validation, "test": problem.test}
     sizes = ", ".join(f"{split.examples:,} {name}" for name, split in splits.items() if split)
-    notes = [f"{trainer.model.count_params():,} weights; {sizes} examples."]
+    weights = sum(math.prod(v.shape) for v in trainer.model.weights)
+    notes = [f"{weights:,} weights; {sizes} examples."]
     if trainer.settings:
         notes.append(f"All contenders get your {', '.join(as_arguments(trainer.settings))}.")
     name, keys = (problem.name or "custom")[:200], [entry.key for entry in entries]

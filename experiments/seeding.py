@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import keras
 import numpy as np
 
-from kopt.backend.keras_models import global_seed_kept
+from kopt.backend.keras_models import global_seed_kept, seed_global_generator
 
 ODD_SEED = 104_729
 """For fingerprints. Under seed 0, a global generator looks just like one fixed at 0."""
@@ -16,6 +16,7 @@ ODD_SEED = 104_729
 
 def seed_all(seed: int) -> None:
     keras.utils.set_random_seed(seed)
+    seed_global_generator(seed)
     # A `DataLoader` shuffles with PyTorch's generator, whatever the backend.
     if torch := sys.modules.get("torch"):
         torch.manual_seed(seed)

@@ -1,6 +1,9 @@
 """The runner that calls the model's own `fit`, on any backend."""
 
+import contextlib
+import logging
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -23,6 +26,20 @@ from .recorder import check_reports_loss
 from .runner import Runner
 from .setup import Setup, Watcher
 from .training import Row, Training
+
+
+@contextlib.contextmanager
+def _tracing_is_meant() -> Iterator[None]:
+    """TensorFlow takes a step for each contender for one step that is traced again and again."""
+
+    def is_other(record: logging.LogRecord) -> bool:
+        return "triggered tf.function retracing" not in record.getMessage()
+
+    logging.getLogger("tensorflow").addFilter(is_other)
+    try:
+        yield
+    finally:
+        logging.getLogger("tensorflow").removeFilter(is_other)
 
 
 def _compiled_as(model: keras.Model) -> str:
@@ -58,6 +75,7 @@ class FitTraining(Training):
         size = split.batch_length(size)
         return Batches(split, size, np.arange(size + split.examples % size))
 
+    @_tracing_is_meant()
     def fit(self, x: Any, **arguments: Any) -> None:
         self.model.train_function = self._step
         if isinstance(x, Batches) and backend.name == "tensorflow":
@@ -102,6 +120,7 @@ class FitRunner(Runner):
     def _compile(self, contender: Contender, trial: Trial, split: Any) -> FitTraining:
         return FitTraining(self.setup, contender, trial, split)
 
+    @_tracing_is_meant()
     def _test(self, batch: Any, is_streamed: bool) -> dict[str, Any]:
         """What the step itself reports, where `evaluate` may return the metrics' results."""
         if is_streamed:
@@ -129,6 +148,7 @@ class FitRunner(Runner):
             return datasets.in_order(split, self._batch_size(split)), None
         return split.data, self._batch_size(split)
 
+    @_tracing_is_meant()
     def evaluate(self, split: Any) -> Row:
         if not self._tracks_loss:
             return self._mean_over_batches(split)

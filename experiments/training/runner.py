@@ -95,6 +95,7 @@ class Runner:
         """Do what `model.fit` does, with `watched` for its validation data."""
         assert isinstance(training, CompiledTraining)
         if training.split.is_stream:
+            # The batches for batch normalization are opened before those to train on.
             seed_all(seed)
         hooks = keras.callbacks.CallbackList(
             [*self._averaging(training), *callbacks],

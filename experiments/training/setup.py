@@ -81,7 +81,7 @@ class Setup:
 
     def untrainable(self, error: Exception) -> KoptError:
         if self.others:
-            return self.never_applied(f" It fails as it is: {describe(error)}")
+            return self.never_applied(f" As it is, it fails with {describe(error)}")
         return KoptError(f"The model can't be trained on this data. {describe(error)}")
 
     def never_applied(self, cause: str = "") -> KoptError:

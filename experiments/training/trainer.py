@@ -9,7 +9,7 @@ import keras
 from keras import ops
 
 from kopt.backend.keras_internals import all_layers, record_optimizer
-from kopt.backend.keras_models import numbered_from, numbering
+from kopt.backend.keras_models import numbered_from, numbering, seed_global_generator
 from kopt.wrappers import parts_of
 
 from ..contenders.contender import Contender
@@ -73,9 +73,9 @@ class Trainer:
                     raise KoptError(
                         "`build_model` must return a Keras model that has been compiled."
                     )
-                # One with its own step may have no `call`, and its parts built already.
-                layers = all_layers(model)
-                if not all(x.built for x in layers[1:]) or not (model.built or model.weights):
+                # One with its own step may have no `call`, but then its parts must be built.
+                layers, has_call = all_layers(model), type(model).call is not keras.Model.call
+                if not all(x.built for x in layers if has_call or x is not model):
                     x = keras.utils.unpack_x_y_sample_weight(self._sample)[0]
                     model(keras.tree.map_structure(ops.convert_to_tensor, x))
         except KoptError:
@@ -165,6 +165,7 @@ class Trainer:
             watched = splits.stopping or splits.validation
         score = functools.partial(self._evaluate, splits.validation, "val")
         recorder = Recorder(training, None if watched is splits.validation else score, deadline)
+        seed_global_generator(seed)
         self.runner.fit(training, seed, watched, [recorder, *own])
         *rows, last = recorder.rows
         has_blown_up = has_diverged(last)
@@ -186,8 +187,7 @@ class Trainer:
     def _untrained(self, seed: int) -> Row:
         if seed not in self._before:
             train, validation, *_ = self.problem.splits(seed)
-            if train.is_stream:
-                seed_all(seed)
+            seed_all(seed)
             scores = self._evaluate(train, "train") | self._evaluate(validation, "val")
             if has_diverged(scores):
                 raise KoptError(

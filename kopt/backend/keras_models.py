@@ -2,12 +2,14 @@
 
 import collections
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
 from keras.src.backend.common import global_state
+from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
 from keras.src.utils.rng_utils import GLOBAL_RANDOM_SEED
 
 from .base import Tensor, Variable
@@ -83,9 +85,20 @@ def numbered_from(counts: dict[str, int]) -> Iterator[None]:
         during.update({name: max(count, during[name]) for name, count in before.items()})
 
 
+@functools.cache
+def _lasting_generator() -> keras.random.SeedGenerator:
+    return keras.random.SeedGenerator(0)
+
+
+def seed_global_generator(seed: int) -> None:
+    """For `keras.random` without a seed. Keras would replace the one that traced steps hold."""
+    _lasting_generator().state.assign([seed, 0])
+    global_state.set_global_attribute(GLOBAL_SEED_GENERATOR, _lasting_generator())
+
+
 @contextlib.contextmanager
 def global_seed_kept() -> Iterator[None]:
-    names = GLOBAL_RANDOM_SEED, "global_seed_generator"
+    names = GLOBAL_RANDOM_SEED, GLOBAL_SEED_GENERATOR
     before = {name: global_state.get_global_attribute(name) for name in names}
     try:
         yield

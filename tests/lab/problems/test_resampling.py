@@ -10,7 +10,7 @@ from support.lab import regressor
 
 
 def rows(problem, seed):
-    return [split.data[0] for split in problem.splits(seed)]
+    return [split.data[0] for split in problem.splits(seed) if split]
 
 
 @given(st.integers(10, 300), st.integers(1, 9), st.integers(1, 1000))

@@ -66,8 +66,9 @@ def test_the_default_store_and_its_artifacts_stay_in_their_folder(
     assert Client("mlflow.db").data(run).tags["mlflow.runName"] == "run"
 
 
+@pytest.mark.slow
 def test_a_locked_database_is_explained(folder):
-    store = Client("sqlite:///mlflow.db?timeout=0.1")
+    store = Client()
     other = sqlite3.connect("mlflow.db")
     other.execute("BEGIN IMMEDIATE")
     with pytest.raises(KoptError, match="Another program has locked") as caught:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
-from keras import layers
+from keras import layers, ops
 from kopt.experiments import KoptError, Problem, problems, train
 from kopt.experiments.contenders import schedules
 from kopt.experiments.contenders.contender import line_up
@@ -185,6 +185,13 @@ def test_layers_that_xla_cannot_run_get_a_graph_and_stay_reproducible(operation)
     first, _, again = (run_trial(trainer, seed=seed) for seed in (1, 2, 1))
     assert first.facts["compiled_as"] == "graph"
     assert first.curves["val_loss"] == again.curves["val_loss"]
+
+
+def test_keras_random_without_a_seed_follows_the_trials_seed():
+    noise = layers.Lambda(lambda x: x + keras.random.normal(ops.shape(x)), output_shape=(8,))
+    trainer = Trainer(tiny(lambda: regressor(noise)))
+    first, _, again = (run_trial(trainer, seed=seed).curves["val_loss"] for seed in (1, 2, 1))
+    assert first == again
 
 
 class Batches(keras.utils.PyDataset):
