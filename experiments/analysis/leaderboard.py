@@ -1,5 +1,6 @@
 """From a comparison's runs to its ranking."""
 
+import collections
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -92,9 +93,11 @@ class Standing:
         best = min(self.rates[1], default=math.inf)
         good = [r for r, x in zip(*self.rates, strict=True) if _is_near(x, best)]
         own = {run.trial.seed: run.result.score for run in self.finals}
-        raced = [x for x in self.runs if x.trial.seed in own and RATE in x.trial.tuned]
-        for rate in {run.trial.tuned[RATE] for run in raced}:
-            runs = [run for run in raced if run.trial.tuned[RATE] == rate]
+        raced = collections.defaultdict(list)
+        for run in self.runs:
+            if run.trial.seed in own and self.rates[0]:
+                raced[run.trial.tuned.get(RATE) or run.result.hyperparameters[RATE]].append(run)
+        for rate, runs in raced.items():
             if _is_near(sum(x.result.score for x in runs), sum(own[x.trial.seed] for x in runs)):
                 good.append(rate)
         return [min(good), max(good)] if good else None
