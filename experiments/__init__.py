@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .errors import KoptError
+    from .one_run import train
+    from .prediction import predict
     from .problems.problem import Problem
     from .report.comparison import Comparison
     from .storage.callback import TrackingCallback
-    from .study import compare, train
+    from .study import compare
 
-__all__ = ["Comparison", "KoptError", "Problem", "TrackingCallback", "compare", "train"]
+__all__ = ["Comparison", "KoptError", "Problem", "TrackingCallback", "compare", "predict", "train"]
 
 # Imported on first use, so that the command starts fast and the callback needs no TensorFlow.
 _HOMES = {
@@ -19,7 +21,8 @@ _HOMES = {
     "Problem": ".problems.problem",
     "TrackingCallback": ".storage.callback",
     "compare": ".study",
-    "train": ".study",
+    "predict": ".prediction",
+    "train": ".one_run",
 }
 
 

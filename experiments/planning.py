@@ -2,8 +2,10 @@
 
 import dataclasses
 import math
+import textwrap
 import warnings
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from kopt.callbacks import has_batch_norm
@@ -37,6 +39,13 @@ def prepare(
     for contender in contenders:
         parsing.check(contender.spec)
     return trainer, contenders
+
+
+def model_file(save: str | Path | None) -> Path | None:
+    path = None if save is None else Path(save)
+    if path and (path.suffix != ".keras" or not path.parent.is_dir() or path.is_dir()):
+        raise KoptError(f"Can't save to {path}: name a .keras file in a folder that exists.")
+    return path
 
 
 def ranges(space: Mapping[str, Any] | Iterable[str] | str | None) -> dict[str, Range]:
@@ -104,7 +113,10 @@ def study(
     name, keys = (problem.name or "custom")[:200], [entry.key for entry in entries]
     shown = next((x.name for x in trainer.metrics if not x.name.endswith("loss")), None)
     # With 200 contenders, all of it must still fit into one of MLflow's tags.
-    description, is_pool = " ".join([*notes, *problem.notes])[:420], problem.pool is not None
+    description, is_pool = (
+        textwrap.shorten(" ".join([*notes, *problem.notes]), 420, placeholder=" ..."),
+        bool(problem.pool and problem.pool.resampler.is_fresh),
+    )
     return Study(key, name, epochs, trials, seeds, keys, shown, description, fresh_splits=is_pool)
 
 

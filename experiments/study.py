@@ -1,25 +1,29 @@
-"""`compare` and `train`."""
+"""`compare`."""
 
 import contextlib
 import dataclasses
 import datetime
 import functools
-import time
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
+import pandas as pd
+
 from . import planning, problems, userfiles
-from .contenders.contender import as_compiled
+from .contenders.contender import Contender, as_compiled
 from .errors import KoptError, OutOfTimeError, known_keywords, whole_number
 from .execution import budget as budgets
 from .execution import cluster, gpus, workers
+from .execution.baselines import Baselines
 from .execution.driver import Driver
 from .problems.problem import Problem
+from .problems.tables import options as table_options
 from .protocol.racing import Racing
 from .protocol.sampler import Sampler
-from .records import Result, Run, Trial, digest
+from .records import Trial, digest
 from .report import figures, files, progress, terminal
 from .report.comparison import Comparison, Interrupted
 from .seeding import untouched_tensorflow_seed
@@ -28,14 +32,16 @@ from .storage.client import Client, chosen_experiment
 from .storage.interface import StoreError
 from .storage.runs import MlflowStorage
 from .storage.spool import Spooled
-from .training import fingerprints, metrics, probes
+from .training import metrics, probes
+from .training.trainer import Trainer
 
 
 @known_keywords
+@table_options.documented
 @userfiles.afresh()
 @untouched_tensorflow_seed()
 def compare(
-    problem: Problem | str | Path = "digits",
+    problem: Problem | pd.DataFrame | str | Path = "digits",
     optimizers: Any = "default",
     *,
     optimizer: Any = None,
@@ -49,8 +55,16 @@ def compare(
     space: Mapping[str, tuple[float, float]] | Iterable[str] | None = None,
     target: str | None = None,
     task: str | None = None,
+    group: str | None = None,
+    time: str | None = None,
+    drop: Sequence[str] | None = None,
+    keep: Sequence[str] | None = None,
+    categorical: Sequence[str] | None = None,
+    separator: str | None = None,
+    sheet: str | None = None,
     decimal: str | None = None,
     dates: str | None = None,
+    early_stopping: bool | None = None,
     data_dir: str | Path | None = None,
     jobs: int = 1,
     scheduler: str | None = None,
@@ -59,6 +73,7 @@ def compare(
     fresh: bool = False,
     output: str | Path = files.FOLDER,
     picture: str | Path | None = None,
+    save: str | Path | None = None,
     json: bool = False,
     verbose: bool = True,
 ) -> Comparison:
@@ -68,7 +83,8 @@ def compare(
     MLflow, and one that has finished before is not run again.
 
     Args:
-        problem: A `Problem`, a built-in problem's name, a table's path, or `file.py:name`.
+        problem: A `Problem`, a built-in problem's name, `file.py:name`, or a table's path or
+            DataFrame.
         optimizers: Names, groups, calls such as `"adam(beta_2=0.99)"`, classes, instances, or
             functions that make an optimizer.
         optimizer: The same, under the command's name for it.
@@ -83,10 +99,7 @@ def compare(
         schedule: A schedule's name, or a list of them. By default, `"warmup-cosine"` for each
             optimizer that needs one.
         space: Ranges to tune, such as `{"learning_rate": (1e-4, 1e-2)}`.
-        target: A table's column to predict.
-        task: `"classification"` or `"regression"`, for a table; inferred by default.
-        decimal: A table's decimal mark, if that is ambiguous.
-        dates: `"day-first"` or `"month-first"`, if a table's dates are ambiguous.
+        {table}
         data_dir: A folder with Fashion-MNIST's IDX files.
         jobs: How many local processes to use.
         scheduler: The address of a Dask scheduler to use instead.
@@ -95,13 +108,15 @@ def compare(
         fresh: Whether to run finished trials again.
         output: The folder for the report and its tables.
         picture: A PNG, SVG or PDF file to save the curves to.
+        save: A `.keras` file for the winner's model, which is trained once more for that.
         json: Whether to print the result as one JSON object.
         verbose: Whether to show the problem's notes and the progress.
 
     Raises:
         KeyboardInterrupt: After Ctrl-C, with the standing so far as its `comparison`.
     """
-    began, allowed = time.monotonic(), budgets.seconds_of(budget)
+    table = table_options.among(locals())
+    began, allowed = monotonic(), budgets.seconds_of(budget)
     trials = whole_number("trials", trials, 1, 10_000)
     seeds = None if seeds is None else whole_number("seeds", seeds, 1, 1000)
     if whole_number("jobs", jobs, 1, 256) > 1 and scheduler:
@@ -112,8 +127,7 @@ def compare(
         figures.check_picture(Path(picture))
     if jobs > 1:
         gpus.share_gpus()
-    ranges = planning.ranges(space)
-    table = {"target": target, "task": task, "decimal": decimal, "dates": dates}
+    ranges, model_file = planning.ranges(space), planning.model_file(save)
     problem = problems.load(problem, data_dir, **table)
     terminal.show_notes(problem.notes if verbose else ())
     wanted = optimizers if optimizer is None else optimizer
@@ -139,7 +153,11 @@ def compare(
     storage = MlflowStorage(store, place, study, inputs)
 
     runs = {x.name: functools.partial(planning.planned, inputs, named[x.name], x) for x in entries}
-    deadline = began + budgets.for_training(allowed, len(named))
+    end = began + budgets.for_training(allowed, len(named))
+    baselines = Baselines(problem, archive.baselines(store, place, study))
+    baselines.extend(1, end)
+    # A budget keeps some time back, for three more replicates of the baselines and for saving.
+    deadline = end - min(3 * baselines.seconds + (5 if save else 0), allowed / 4)
     driver, was_interrupted = Driver(runs, Spooled(storage, folder), deadline), False
     try:
         with (
@@ -158,15 +176,35 @@ def compare(
     comparison = Comparison(study, done, makers, storage.with_curves)
     winner = comparison.best.entry.name[:100] if comparison.best else None
     comparison.study = dataclasses.replace(study, runs=len(done), winner=winner)
+    if comparison.best and baselines.scores and not was_interrupted:
+        baselines.extend(comparison.best.setting.replicates, end)
+    comparison.baseline_scores = baselines.scores
     comparison.report = files.write([comparison], folder)
     _publish(comparison, comparison.report, storage, store, place)
     if picture:
         figures.save_picture([comparison], Path(picture))
+    if model_file and not was_interrupted:
+        _save(comparison, problem, named, model_file)
     if json:
         terminal.print_json([comparison])
     if was_interrupted:
         raise Interrupted(comparison) from None
     return comparison
+
+
+def _save(
+    comparison: Comparison, problem: Problem, contenders: Mapping[str, Contender], path: Path
+) -> None:
+    """The winner's first replicate again, since trials keep no weights."""
+    reason = "No contender has a result."
+    if best := comparison.best:
+        trial = Trial("final", 1, best.setting.tuned)
+        result = Trainer(problem, once=True).run(contenders[best.entry.name], trial, path)
+        if not (result.error or result.diverged):
+            comparison.saved = path.absolute()
+            return
+        reason = result.error or "The winner diverged this time."
+    warnings.warn(f"No model was saved. {reason}", stacklevel=2)
 
 
 @contextlib.contextmanager
@@ -183,6 +221,8 @@ def _publish(
     """Every run is stored by now, so no failure here may cost the user the result."""
     with _or_warn("The store doesn't know that the study has ended."):
         storage.label(comparison)
+        if scores := comparison.baseline_scores:
+            archive.store_baselines(store, experiment, comparison.study, scores)
         archive.publish(store, experiment, comparison.study)
     with _or_warn(f"The report is only in {report}."):
         for leader in comparison.standings[:1]:
@@ -191,69 +231,3 @@ def _publish(
     with _or_warn("The active MLflow run didn't get all of the result."):
         tags = {"kopt.verdict": comparison.verdict, "kopt.use": comparison.paste_line or ""}
         active.annotate(store, experiment, tags | {"kopt.study": comparison.study.key}, report)
-
-
-@known_keywords
-@userfiles.afresh()
-@untouched_tensorflow_seed()
-def train(
-    problem: Problem | str | Path = "digits",
-    optimizer: Any = "adam",
-    *,
-    epochs: int | None = None,
-    batch_size: int | str | None = None,
-    schedule: str = "constant",
-    seed: int = 1,
-    save: str | Path | None = None,
-    target: str | None = None,
-    task: str | None = None,
-    decimal: str | None = None,
-    dates: str | None = None,
-    data_dir: str | Path | None = None,
-    tracking_uri: str | None = None,
-    experiment: str | None = None,
-    json: bool = False,
-    verbose: bool = True,
-) -> Run:
-    """Train once, without tuning, and log the run.
-
-    Args:
-        problem: A `Problem`, a built-in problem's name, a table's path, or `file.py:name`.
-        optimizer: A name, a call such as `"adam(learning_rate=0.01)"`, a class, an instance,
-            or a function that makes an optimizer.
-        epochs: The problem's own by default.
-        batch_size: A number or `"full"`. The problem's own by default.
-        schedule: A schedule's name.
-        seed: Decides the first weights and the order of the batches.
-        save: A `.keras` file to write the model to.
-        target: A table's column to predict.
-        task: `"classification"` or `"regression"`, for a table; inferred by default.
-        decimal: A table's decimal mark, if that is ambiguous.
-        dates: `"day-first"` or `"month-first"`, if a table's dates are ambiguous.
-        data_dir: A folder with Fashion-MNIST's IDX files.
-        tracking_uri: MLflow's default store by default.
-        experiment: MLflow's experiment; `MLFLOW_EXPERIMENT_NAME` or `kopt/<problem>` by default.
-        json: Whether to print the run's scores as one JSON object.
-        verbose: Whether to show the problem's notes.
-    """
-    path = None if save is None else Path(save)
-    if path and (path.suffix != ".keras" or not path.parent.is_dir() or path.is_dir()):
-        raise KoptError(f"Can't save to {path}: name a .keras file in a folder that exists.")
-    trial = Trial("final", whole_number("seed", seed, 0, 2**31 - 1), {})
-    table = {"target": target, "task": task, "decimal": decimal, "dates": dates}
-    problem = problems.load(problem, data_dir, **table).on_one_split()
-    terminal.show_notes(problem.notes if verbose else ())
-    trainer, contenders = planning.prepare(problem, optimizer, batch_size, schedule, epochs, True)
-    contender, *others = contenders
-    if others or contender.spec.ranges:
-        raise KoptError("`train` takes one optimizer and tunes nothing. Use `compare` for more.")
-    store, inputs, entry = Client(tracking_uri), fingerprints.unique(), planning.entry(contender)
-    place = store.experiment(problem.name or "custom", chosen_experiment(experiment))
-    study = planning.study(trainer, [entry], inputs, contender.epochs, trials=0, seeds=1)
-    archive.close_half_written(store, place)
-    storage = Spooled(MlflowStorage(store, place, study, inputs), Path(files.FOLDER))
-    run = Run(digest(inputs), entry, trial, Result(), contender.code({}, fixed=path is not None))
-    run = storage.add(dataclasses.replace(run, result=trainer.run(contender, trial, path)))
-    if json:
-        terminal.print_run_json(run)
-    return run

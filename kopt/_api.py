@@ -1,6 +1,7 @@
 """The public names of `kopt`."""
 
 from . import hooks as _hooks
+from . import metrics as _metrics
 from . import rules, schedules, testing
 from .algorithms.adabelief import AdaBelief
 from .algorithms.adadelta import Adadelta

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..records import RATE, Entry, Run, Study
-from . import statistics
+from . import baselines, statistics
 from .race import LOOKS, Race, Setting, Verdict, settings_of
 
 GOOD_WITHIN = 0.25
@@ -151,12 +151,14 @@ class Leaderboard:
     Attributes:
         errors: By contender, for those that raised an exception.
         incomplete: The contenders that have runs, but none to be ranked by.
+        baseline_scores: Those of simpler models, for a table.
         missing: How many of the study's runs are no longer there.
     """
 
     def __init__(
         self, study: Study, runs: Sequence[Run], with_curves: Callable[[Run], Run] = lambda run: run
     ) -> None:
+        self.baseline_scores: baselines.Scores = {}
         self.study, self.missing = study, max(0, study.runs - len(runs))
         self.errors = {run.entry.name: run.result.error for run in runs if run.result.error}
         groups = ([run for run in runs if run.entry.key == key] for key in study.contenders)
@@ -217,6 +219,19 @@ class Leaderboard:
         return statistics.Gap(-gap.estimate, -gap.high, -gap.low)
 
     @property
+    def rivals(self) -> list[baselines.Baseline]:
+        """The simpler models, beside the best setting."""
+        raced = [x for x in self.best.finals if x.trial.seed] if self.best else []
+        own = [run.result.last(self.score_name) for run in raced]
+        scores = self.baseline_scores if own else {}
+        return baselines.judge(scores, own, self.score_name, self.study.maximize)
+
+    @property
+    def has_learned(self) -> bool:
+        """False if the best setting isn't shown to beat a guess that ignores the inputs."""
+        return all(x.verdict == "worse" for x in self.rivals[:1])
+
+    @property
     def target_loss(self) -> float:
         """The median contender's final validation loss, on the replicates that all have."""
         losses = sorted(x.curves("val_loss").mean(0)[-1] for x in self.standings if not x.diverged)
@@ -229,7 +244,9 @@ class Leaderboard:
 
     def _row(self, x: Standing, target: float) -> dict[str, Any]:
         first, metric, score = x.finals[0], self.study.metric, self.score_name
-        metrics = [f"val_{metric}", f"test_{metric}"] if metric else []
+        measured = [x.removeprefix("test_") for x in first.result.summary if x.startswith("test_")]
+        shown = sorted({*filter(None, [metric]), *measured} - {"loss"})
+        metrics = [f"{prefix}_{name}" for name in shown for prefix in ("val", "test")]
         low, high = statistics.next_value(list(x.values(score)), on_logs=not self.study.maximize)
         hyperparameters = first.result.hyperparameters
         return {

@@ -1,12 +1,30 @@
-"""The `kopt` command. It parses, calls the Python API and prints."""
+"""The `kopt` command. It parses, calls the Python API and prints.
+
+Each subcommand imports what it needs when it runs, so that `--help` is quick.
+"""
 
 import os
 import sys
 import warnings
 
+import typer
+
 from ..errors import KoptError, describe, printable
-from . import quiet
-from .commands import app
+from . import quiet, showing, training
+
+app = typer.Typer(
+    help="Find out which optimizer suits a Keras model.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (training.compare, training.train, training.predict):
+    app.command()(command)
+for view in (showing.report, showing.ui, showing.paths):
+    app.command()(view)
+app.command("list")(showing.list_names)
 
 
 def main() -> None:

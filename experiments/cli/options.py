@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 OPTIMIZER_FORMS = "adam, 'adam(beta_2=0.99)', keras.Adam or file.py:MyOptimizer"
 ProblemName = Annotated[
-    str, Argument(help="A built-in problem, a CSV, TSV or Parquet file, or file.py:name.")
+    str, Argument(help="A built-in problem, a CSV, TSV, Parquet or .xlsx file, or file.py:name.")
 ]
 Optimizers = Annotated[
     list[str] | None,
@@ -31,5 +31,22 @@ Target = Annotated[str | None, Option(help="A table's column to predict.")]
 Task = Annotated[str | None, Option(help="classification or regression; inferred by default.")]
 Decimal = Annotated[str | None, Option(help="A table's decimal mark, . or , if that is ambiguous.")]
 Dates = Annotated[
-    str | None, Option(help="day-first or month-first, if a table's dates are ambiguous.")
+    str | None, Option(help="day-first, month-first or year-first, if dates are ambiguous.")
+]
+Group = Annotated[
+    str | None, Option(help="A column whose rows stay together, such as a patient's ID.")
+]
+Time = Annotated[
+    str | None, Option(help="A column to split by: train on the past, score on the future.")
+]
+Drop = Annotated[list[str] | None, Option(help="A column to leave out. Repeat for more.")]
+Keep = Annotated[
+    list[str] | None, Option(help="A column to use, whatever it looks like. Repeat for more.")
+]
+Categorical = Annotated[list[str] | None, Option(help="A column of categories. Repeat for more.")]
+Separator = Annotated[str | None, Option(help="A text file's, such as ; or tab; found by default.")]
+Sheet = Annotated[str | None, Option(help="A workbook's; by default, the one with the columns.")]
+EarlyStopping = Annotated[
+    bool | None,
+    Option("--early-stopping/--no-early-stopping", help="A table's trials stop early by default."),
 ]

@@ -24,7 +24,8 @@ BUILT_IN: dict[str, tuple[str, str, tuple[str, ...], str]] = {
     "fashion-mlp": ("fashion", "problem", ("mlp",), "Fashion-MNIST, MLP 784-128-10 (a download)"),
     "fashion-cnn": ("fashion", "problem", ("cnn",), "Fashion-MNIST, two convolutions (a download)"),
 }
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".pq")
+_TEXT = (".csv", ".tsv", ".txt")
+TABLE_SUFFIXES = (*_TEXT, *(f"{x}.gz" for x in _TEXT), ".xlsx", ".parquet", ".pq")
 
 
 def _spelled(text: str) -> str:
@@ -36,25 +37,31 @@ def check_name(text: str) -> None:
     if name in BUILT_IN or name.endswith(TABLE_SUFFIXES) or userfiles.is_reference(text):
         return
     if Path(text).is_file():
-        raise KoptError(f"Can't read {text}. Tables must be CSV, TSV or Parquet files.")
+        raise KoptError(f"Can't read {text}. Tables must be CSV, TSV, Parquet or .xlsx files.")
     raise unknown("problem", text, BUILT_IN)
 
 
 def load(problem: Any, data_dir: str | Path | None = None, **table_options: Any) -> "Problem":
-    """The problem for a built-in name, a data file, `file.py:name`, or a `Problem`."""
+    """The problem for a built-in name, a table, `file.py:name`, or a `Problem`."""
+    import pandas as pd
+
     from .problem import Problem
 
-    text = "" if isinstance(problem, Problem) else str(problem)
+    is_frame = isinstance(problem, pd.DataFrame)
+    text = "" if is_frame or isinstance(problem, Problem) else str(problem)
     name = _spelled(text)
-    if not isinstance(problem, Problem):
+    if not (is_frame or isinstance(problem, Problem)):
         check_name(text)
     given = {option: x for option, x in table_options.items() if x is not None}
     if data_dir is not None and not name.startswith("fashion-"):
         raise KoptError("--data-dir is for the Fashion-MNIST problems only.")
-    if name.endswith(TABLE_SUFFIXES):
-        return importlib.import_module(".tables.table", __name__).problem(Path(text), **given)
+    if is_frame or name.endswith(TABLE_SUFFIXES):
+        from .tables.options import Options
+        from .tables.problem import TableProblem
+
+        return TableProblem(problem if is_frame else Path(text), Options(**given))
     if given:
-        raise KoptError(f"--{next(iter(given))} is for data files only.")
+        raise KoptError(f"--{next(iter(given)).replace('_', '-')} is for tables only.")
     if not text:
         return problem
     if name in BUILT_IN:

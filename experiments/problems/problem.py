@@ -1,7 +1,9 @@
 """What is compared on: a model, its loss, and three splits of data."""
 
 import copy
+import functools
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import keras
@@ -78,69 +80,101 @@ class Problem:
         self.numbering: dict[str, int] | None = None
         self.pool = train if isinstance(train, Pool) else None
         given = {"train": None if self.pool else train, "validation": validation, "test": test}
-        self.train: Any
-        self.validation: Any
-        self.test: Any
-        self.train, self.validation, self.test = (
+        splits = [
             None if data is None else (Stream if is_stream(data) else Arrays)(data, split)
             for split, data in given.items()
-        )
-        if not self.pool:
-            self._plan_splits(groups)
-        if not self.pool:
-            self.train = self._weighted(self.train)
-        self.stopping: Any = None
+        ]
+        self.split_seed: int | None = None
         self._latest: tuple[int, Splits] | None = None
-        self.train, self.validation, self.test, self.stopping = self.splits(0)
+        if not self.pool:
+            self._plan_splits(Splits(*splits), groups)
+
+    @functools.cached_property
+    def _first(self) -> Splits:
+        return self.splits(0)
+
+    @property
+    def train(self) -> Any:
+        return self._first.train
+
+    @property
+    def validation(self) -> Any:
+        return self._first.validation
+
+    @property
+    def test(self) -> Any:
+        return self._first.test
+
+    @property
+    def stopping(self) -> Any:
+        return self._first.stopping
 
     def _weighted(self, train: Any) -> Any:
         return train.weighted(self.class_weight) if self.class_weight else train
 
-    def _plan_splits(self, groups: Any) -> None:
-        whole = self.train
+    def _plan_splits(self, given: Splits, groups: Any) -> None:
+        whole, validation, test, _ = self._given = given
         if whole is None:
             raise KoptError("`train` must be (x, y), (x, y, sample_weight) or a stream of batches.")
-        if whole.is_stream and not self.validation:
+        if whole.is_stream and not validation:
             raise KoptError("A stream can't be split, so give `validation=` too.")
-        if whole.is_stream or (self.validation and self.test):
+        if whole.is_stream or (validation and test):
             if groups is not None:
                 raise KoptError(
                     "`groups` only guides the splits that kopt makes, and here it makes none."
                 )
+            self._given = Splits(self._weighted(whole), validation, test)
             return
         classes = classes_of(whole.data[1]) if len(whole.data) > 1 else None
-        resampler = Resampler(whole.examples, classes, groups, with_test=not self.test)
-        if self.validation:
-            self.train, self.test = (
-                whole.take(resampler.seen, "train"),
-                whole.take(resampler.test, "test"),
-            )
+        resampler = Resampler(whole.examples, classes, groups, with_test=not test)
+        if validation:
+            train = self._weighted(whole.take(resampler.seen, "train"))
+            self._given = Splits(train, validation, whole.take(resampler.test, "test"))
         else:
             self.pool = Pool(resampler, lambda _: whole.data)
 
     def splits(self, seed: int) -> Splits:
         """A replicate's data. `train`, `validation` and `test` hold those of seed 0."""
         if self.pool is None:
-            return Splits(self.train, self.validation, self.test, self.stopping)
+            return self._given
+        seed = seed if self.pool.resampler.is_fresh else 0
         if self._latest is None or self._latest[0] != seed:
+            self._latest = None
             self._latest = seed, self._draw(self.pool, seed)
         return self._latest[1]
 
-    def _draw(self, pool: Pool, seed: int) -> Splits:
-        (train, validation), stopping = pool.resampler.draw(seed), None
+    def rows(self, resampler: Resampler, seed: int) -> tuple[Any, Any, Any]:
+        """Those of a replicate for training, for validation, and for callbacks, if they watch."""
+        (train, validation), stopping = resampler.draw(seed), None
         if self._is_watched:
-            train, stopping = pool.resampler.set_aside(train, seed)
+            train, stopping = resampler.set_aside(train, seed)
+        return train, validation, stopping
+
+    def _draw(self, pool: Pool, seed: int) -> Splits:
+        train, validation, stopping = self.rows(pool.resampler, seed)
         whole, apart = Arrays(pool.prepare(train), "train"), pool.resampler.test
         return Splits(
             self._weighted(whole.take(train, "train")),
             whole.take(validation, "validation"),
-            whole.take(apart, "test") if len(apart) else self.test,
+            whole.take(apart, "test") if len(apart) else self._given.test,
             None if stopping is None else whole.take(stopping, "stopping"),
         )
 
     def on_one_split(self, seed: int = 0) -> "Problem":
         """A copy that gives every seed this replicate's data."""
         fixed = copy.copy(self)
-        fixed.train, fixed.validation, fixed.test, fixed.stopping = self.splits(seed)
+        fixed._given = fixed._first = self.splits(seed)
         fixed.pool = fixed.source = None
+        fixed.split_seed = seed
         return fixed
+
+    def units(self, seed: int) -> dict[str, float]:
+        """The factors that put a replicate's metrics into the target's own units."""
+        return {}
+
+    def baselines(self, seed: int) -> dict[str, dict[str, float]]:
+        """The scores of simpler models on a replicate, where kopt knows of any."""
+        return {}
+
+    def complete(self, model_file: Path, seed: int) -> None:
+        """Add to a saved model whatever else it needs in order to predict."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from sklearn.model_selection import train_test_split
 
 from ..errors import KoptError
 
@@ -50,7 +51,11 @@ class Resampler:
     Attributes:
         seen: All rows but the test rows.
         is_even: Whether every split has the same sizes.
+        is_fresh: Whether the splits differ from seed to seed.
     """
+
+    is_fresh = True
+    notes: tuple[str, ...] = ()
 
     def __init__(
         self, examples: int, classes: Any = None, groups: Any = None, with_test: bool = True
@@ -61,31 +66,82 @@ class Resampler:
         sizes = np.bincount(self.units)
         self.is_even = bool(np.all(sizes == sizes[0]))
         self._count = max(1, round(HELD_OUT * len(sizes)))
-        # A group of mixed classes stands between those that have only one.
-        self._strata = (
-            np.zeros(len(sizes)) if classes is None else np.bincount(self.units, classes) / sizes
-        )
+        self._strata = np.zeros(len(sizes), "int64")
+        if classes is not None:
+            # A group of mixed classes counts as its rarest.
+            rarity = np.argsort(np.argsort(-np.bincount(classes), kind="stable"))
+            np.maximum.at(self._strata, self.units, rarity[classes])
         self.seen, self.test = np.arange(examples), np.arange(0)
         if with_test:
-            self.seen, self.test = self._hold_out(self.seen, np.random.default_rng(0))
+            self.seen, self.test = self._hold_out(self.seen, (0, 0))
 
-    def _hold_out(
-        self, rows: np.ndarray, rng: np.random.Generator
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Evenly spaced picks from a shuffle that is sorted by class give each class its share."""
-        units = rng.permutation(np.unique(self.units[rows]))
-        units = units[np.argsort(self._strata[units], kind="stable")]
-        picks = (np.arange(self._count) + rng.random()) * len(units) / self._count
-        is_held_out = np.isin(self.units[rows], units[picks.astype(int)])
+    def _hold_out(self, rows: np.ndarray, seed: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+        units = np.unique(self.units[rows])
+        strata = self._strata[units]
+        # A class needs two to be split, and each split needs room for one of every class.
+        sizes = np.bincount(strata)
+        strata = np.where(sizes[strata] < 2, sizes.argmax(), strata)
+        can_stratify = np.bincount(strata).max() > 1 and len(np.unique(strata)) <= self._count
+        _, held_out = train_test_split(
+            units,
+            test_size=self._count,
+            stratify=strata if can_stratify else None,
+            random_state=np.random.RandomState(seed),
+        )
+        is_held_out = np.isin(self.units[rows], held_out)
         return rows[~is_held_out], rows[is_held_out]
 
     def draw(self, seed: int) -> tuple[np.ndarray, np.ndarray]:
         """The training and the validation rows."""
-        return self._hold_out(self.seen, np.random.default_rng([seed, 1]))
+        return self._hold_out(self.seen, (seed, 1))
 
     def set_aside(self, train: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
         """The training rows that remain, and as many others as there are validation rows."""
-        return self._hold_out(train, np.random.default_rng([seed, 2]))
+        return self._hold_out(train, (seed, 2))
+
+
+class Timeline(Resampler):
+    """One split for all seeds: the past trains, and the future scores. A moment isn't divided.
+
+    A row is left out if an earlier split has its group.
+    """
+
+    is_fresh, is_even = False, True
+
+    def __init__(self, times: np.ndarray, groups: np.ndarray | None, name: str) -> None:
+        cuts = np.quantile(times, 1 - HELD_OUT * np.arange(3, 0, -1), method="higher")
+        moments = np.unique(times)
+        if len(moments) < 4:
+            raise KoptError(f"{name!r} has {len(moments)} values, and splitting by time needs 4.")
+        # However many rows share a moment, each of the four periods gets one.
+        least = np.arange(1, 4)
+        spare = np.clip(np.searchsorted(moments, cuts) - least, 0, len(moments) - 4)
+        starts = moments[np.maximum.accumulate(spare) + least]
+        self.units = np.searchsorted(starts, times, side="right")
+        self.notes = (f"The earliest rows by {name!r} train the model, and the latest score it.",)
+        if groups is not None:
+            first = np.full(groups.max() + 1, 3)
+            np.minimum.at(first, groups, self.units)
+            is_late = self.units > first[groups]
+            self.units[is_late] = -1
+            if len(np.unique(self.units[~is_late])) < 4:
+                raise KoptError(
+                    f"No new groups appear late by {name!r}. Split by only one of them."
+                )
+            if is_late.any():
+                self.notes += (
+                    f"{is_late.sum():,} rows aren't used, as an earlier split has their group.",
+                )
+        self.seen, self.test = self._in(0, 1, 2), self._in(3)
+
+    def _in(self, *periods: int) -> np.ndarray:
+        return np.flatnonzero(np.isin(self.units, periods))
+
+    def draw(self, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        return self._in(0, 1), self._in(2)
+
+    def set_aside(self, train: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        return self._in(0), self._in(1)
 
 
 @dataclass(frozen=True)

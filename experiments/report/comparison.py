@@ -20,6 +20,7 @@ class Comparison(Leaderboard):
         leaderboard: A DataFrame with a row for each contender, best first.
         errors: The message of each contender that raised an exception.
         report: The path of the HTML report.
+        saved: That of the winner's model, if it was saved.
 
     Args:
         study: What was compared.
@@ -38,6 +39,7 @@ class Comparison(Leaderboard):
         super().__init__(study, runs, with_curves)
         self._makers = makers or {}
         self.report: Path | None = None
+        self.saved: Path | None = None
         if study.finished:
             self.errors |= dict.fromkeys(self.incomplete, "Its runs are missing from the store.")
 
@@ -62,6 +64,18 @@ class Comparison(Leaderboard):
         return pd.DataFrame(self.rows)
 
     @property
+    def baseline_rows(self) -> list[dict[str, Any]]:
+        return [
+            {"baseline": x.name, "verdict": x.verdict, "replicates": x.replicates, **x.means}
+            for x in self.rivals
+        ]
+
+    @property
+    def baselines(self) -> pd.DataFrame:
+        """For a table, simpler models on the same splits. Their `verdict` is against the best."""
+        return pd.DataFrame(self.baseline_rows)
+
+    @property
     def verdict(self) -> str:
         """The outcome in a few sentences."""
         return wording.verdict(self)
@@ -72,7 +86,7 @@ class Comparison(Leaderboard):
 
     @property
     def paste_line(self) -> str | None:
-        if self.best is None:
+        if self.best is None or not self.has_learned:
             return None
         size = self.best.entry.batch_size
         batch = {"full": "batch_size=len(x), ", "stream": ""}.get(str(size), f"batch_size={size}, ")
@@ -89,6 +103,7 @@ class Comparison(Leaderboard):
                 "metric": self.study.ranks_by,
                 "verdict": self.verdict,
                 "current": self.current,
+                "baselines": self.baseline_rows,
                 "use": self.paste_line,
                 "target_loss": self.target_loss,
                 "caveats": self.caveats,

@@ -72,6 +72,22 @@ def quality(comparison: Comparison) -> list[dict[str, str]]:
     ]
 
 
+def baselines(comparison: Comparison) -> list[dict[str, str]]:
+    """Simpler models, and the best network on the same replicates."""
+    if not (rivals := comparison.rivals) or comparison.best is None:
+        return []
+    study, runs = comparison.study, comparison.best.finals[: rivals[0].replicates]
+    metrics = dict.fromkeys(filter(None, [study.ranks_by, study.metric]))
+    names = [f"{prefix}_{metric}" for prefix in ("val", "test") for metric in metrics]
+    own = {name: sum(run.result.last(name) for run in runs) / len(runs) for name in names}
+    rows = [("the best network", "", own), *((x.name, x.verdict, x.means) for x in rivals)]
+    return [
+        {"model": model, "against the network": verdict}
+        | {name.replace("_", " ", 1): number(means[name]) for name in names}
+        for model, verdict, means in rows
+    ]
+
+
 def effort(comparison: Comparison) -> list[dict[str, str]]:
     """What it takes to reach the target loss, and how much tuning matters."""
     return [
@@ -104,20 +120,20 @@ def markdown(comparisons: Sequence[Comparison]) -> str:
     for comparison in comparisons:
         rows = [a | b for a, b in zip(quality(comparison), effort(comparison), strict=True)]
         lines += [f"## {text(comparison.study.problem)}", "", text(comparison.verdict), ""]
-        if rows:
-            cells = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]
+        for table in filter(None, (rows, baselines(comparison))):
+            cells = [list(table[0]), ["---"] * len(table[0]), *(row.values() for row in table)]
             lines += [f"| {' | '.join(map(text, row))} |" for row in cells] + [""]
     return "\n".join(lines)
 
 
-def csv(comparisons: Sequence[Comparison]) -> str:
-    def cell(value: Any) -> Any:
-        value = json.dumps(value) if isinstance(value, dict | list) else value
-        # A spreadsheet would run such a cell as a formula.
-        is_formula = isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value)
-        return f"'{value}" if is_formula else value
+def as_text(value: Any) -> Any:
+    """A spreadsheet would run a cell that begins like a formula."""
+    value = json.dumps(value) if isinstance(value, dict | list) else value
+    is_formula = isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value)
+    return f"'{value}" if is_formula else value
 
+
+def csv(comparisons: Sequence[Comparison]) -> str:
     rows = [{"problem": c.study.problem, **row} for c in comparisons for row in c.rows]
-    return pd.DataFrame([{name: cell(x) for name, x in row.items()} for row in rows]).to_csv(
-        index=False, lineterminator="\n"
-    )
+    cells = pd.DataFrame([{name: as_text(x) for name, x in row.items()} for row in rows])
+    return cells.to_csv(index=False, lineterminator="\n")

@@ -1,12 +1,15 @@
 """A comparison in the terminal."""
 
 import json
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import pandas as pd
 from rich import box
 from rich.table import Table
 
+from ..errors import printable
 from ..records import Run
 from . import tables, wording
 from .comparison import Comparison, finite_or_none
@@ -35,12 +38,18 @@ def show(comparison: Comparison, console: Console) -> None:
             "and the need for tuning:\n"
         )
         _table(console, tables.effort(comparison))
+    if simpler := tables.baselines(comparison):
+        splits = wording.counted(comparison.rivals[0].replicates, "replicate")
+        console.print(f"Simpler models, on the same rows as the first {splits}:\n")
+        _table(console, simpler)
     for name, error in comparison.errors.items():
         console.print(f"{name} failed. {error}", style="red")
     for caveat in comparison.caveats:
         console.print(caveat, style="yellow")
     console.print(wording.coverage(comparison))
     console.print(f"Report: {comparison.report}", soft_wrap=True)
+    if comparison.saved:
+        console.print(f"Model: {comparison.saved}", soft_wrap=True)
     console.print(f"\n{comparison.verdict}", style="bold")
     if expected := wording.expectation(comparison):
         console.print(expected)
@@ -76,3 +85,9 @@ def print_run_json(run: Run) -> None:
     result = run.result
     scores = {name: result.last(name) for name in (*result.curves, *result.summary)}
     print(json.dumps(finite_or_none({"run_id": run.id, "diverged": result.diverged, **scores})))
+
+
+def print_csv(frame: pd.DataFrame) -> None:
+    cells = frame.map(tables.as_text).rename(columns=tables.as_text)
+    text = cells.to_csv(index=False, lineterminator="\n")
+    sys.stdout.buffer.write((printable(text) if sys.stdout.isatty() else text).encode())

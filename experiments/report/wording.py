@@ -68,6 +68,24 @@ def _lead(board: Leaderboard, best: Standing) -> str:
     return f"{name} has the {most} {noun} ({score}){ending}"
 
 
+def _simpler(board: Leaderboard) -> list[str]:
+    """What a baseline has to say against the network."""
+    sentences, study = [], board.study
+    for position, x in enumerate(board.rivals):
+        score = x.means[board.score_name]
+        scores = f"validation {study.ranks_by} {score:.4g}, against the network's {x.network:.4g}"
+        if position == 0 and not board.has_learned:
+            sentences.append(
+                f"The network isn't shown to beat always predicting {x.name} ({scores}), so there "
+                "is no optimizer to recommend."
+            )
+        elif position and x.verdict == "better":
+            sentences.append(f"{x.name.capitalize()} beats the network ({scores}).")
+        elif position and board.has_learned and (score > x.network) == study.maximize:
+            sentences.append(f"{x.name.capitalize()} may beat the network ({scores}).")
+    return sentences
+
+
 def verdict(board: Leaderboard) -> str:
     if not board.missing:
         return _verdict(board)
@@ -87,6 +105,8 @@ def _verdict(board: Leaderboard) -> str:
             if study.finished
             else "No contender has a result yet."
         )
+    if not board.has_learned:
+        return ("" if study.finished else "Unfinished. So far: ") + " ".join(_simpler(board))
     rivals = [x for x in board.standings if x is not best and x is not board.users]
     tied, open_ = ([x.entry.name for x in rivals if x.verdict == v] for v in ("tied", "undecided"))
     sentences = [_lead(board, best)]
@@ -97,6 +117,7 @@ def _verdict(board: Leaderboard) -> str:
         sentences.append(f"{evidence} can't tell {best.entry.name} from {_listed(open_, 'or')}.")
     if rivals and not (tied or open_):
         sentences.append("All other contenders are worse.")
+    sentences += _simpler(board)
     if not study.fresh_splits:
         sentences.append("This holds for this one validation set.")
     return ("" if study.finished else "Unfinished. So far: ") + " ".join(sentences)
@@ -122,7 +143,7 @@ def caveats(board: Leaderboard) -> list[str]:
     ]
     if board.best:
         curve, name = board.best.curves("val_loss").mean(0), board.best.entry.name
-        if curve[1:].min() < curve[-1] - 0.1 * abs(curve[-1]):
+        if not board.rivals and curve[1:].min() < curve[-1] - 0.1 * abs(curve[-1]):
             notes.append(
                 f"{name}: validation loss was over 10% lower in an earlier epoch. Try fewer epochs."
             )
@@ -149,7 +170,9 @@ def coverage(board: Leaderboard) -> str:
 
 def expectation(board: Leaderboard) -> str | None:
     """What one run of the best setting should score."""
-    if board.best is None or not math.isfinite((row := board.rows[0])["score_high"]):
+    if not (board.best and board.has_learned) or not math.isfinite(
+        (row := board.rows[0])["score_high"]
+    ):
         return None
     return (
         f"One run of {board.best.entry.name} should give a validation {board.study.ranks_by} of "

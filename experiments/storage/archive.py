@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
+from ..analysis.baselines import Scores
 from ..errors import KoptError, unknown
 from ..records import Run, Study, digest
 from . import codec, view
@@ -45,6 +46,15 @@ def publish(store: Client, experiment: str, study: Study) -> None:
         store.tag_experiment(experiment, f"{_LATEST}.{digest(problem)}", other)
     store.tag_experiment(experiment, _LATEST, text)
     store.tag_experiment(experiment, view.TAG, view.state(study))
+
+
+def store_baselines(store: Client, experiment: str, study: Study, scores: Scores) -> None:
+    text = json.dumps(scores, separators=(",", ":"))
+    store.tag_experiment(experiment, f"kopt.baselines.{study.key}", text)
+
+
+def baselines(store: Client, experiment: str, study: Study) -> Scores:
+    return json.loads(store.experiment_tags(experiment).get(f"kopt.baselines.{study.key}", "{}"))
 
 
 def with_curves(store: Client, run: Run, names: Iterable[str] = _REPORTED_CURVES) -> Run:

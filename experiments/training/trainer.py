@@ -101,9 +101,10 @@ class Trainer:
     def _evaluate(self, split: Any, prefix: str) -> Row:
         return {f"{prefix}_{name}": x for name, x in self.runner.evaluate(split).items()}
 
-    def _renamed(self, row: Row) -> Row:
-        """From Keras's names to those that are logged."""
-        prefixes = "train", "val", "test"
+    def _renamed(self, row: Row, seed: int) -> Row:
+        """From Keras's names and units to those that are logged."""
+        prefixes, units = ("train", "val", "test"), self.problem.units(seed)
+        row = {name: x * units.get(name.partition("_")[2], 1.0) for name, x in row.items()}
         names = {f"{p}_{x.in_keras}": f"{p}_{x.name}" for x in self.metrics for p in prefixes}
         return {names.get(name) or metric_name(name): x for name, x in row.items()}
 
@@ -148,9 +149,9 @@ class Trainer:
         diverged = not math.isfinite(rows[-1]["val_loss"])
         summary = {"compile_seconds": compile_seconds, "state_bytes": float(training.state_bytes)}
         if trial.sees_test and splits.test and not diverged:
-            summary |= self._renamed(self._evaluate(splits.test, "test"))
+            summary |= self._renamed(self._evaluate(splits.test, "test"), trial.seed)
         if save and not diverged:
-            self._save(training.as_saved(), save)
+            self._save(training.as_saved(), save, trial.seed)
         curves = {name: [row[name] for row in rows if name in row] for name in rows[-1]}
         facts = {"compiled_as": training.compiled_as, **self._facts}
         return Result(training.hyperparameters, curves, summary, facts, diverged)
@@ -174,13 +175,14 @@ class Trainer:
         # A callback may have put back weights from before the blow-up.
         if has_blown_up and not any(getattr(x, "restore_best_weights", False) for x in own):
             last["val_loss"] = math.nan
-        return [self._renamed(row) for row in (*rows, last)]
+        return [self._renamed(row, seed) for row in (*rows, last)]
 
-    def _save(self, optimizer: Any, path: Path) -> None:
+    def _save(self, optimizer: Any, path: Path, seed: int) -> None:
         record_optimizer(self.model, optimizer)
         try:
             with replacing(path) as partial:
                 self.model.save(partial)
+                self.problem.complete(partial, seed)
         except Exception as error:
             raise KoptError(f"Saving {path} failed. {describe(error)}") from error
 
@@ -193,7 +195,7 @@ class Trainer:
                 raise KoptError(
                     "The loss isn't finite before training. Look for NaN or inf in the data."
                 )
-            self._before[seed] = self._renamed(scores)
+            self._before[seed] = self._renamed(scores, seed)
             # Layers that draw random numbers while evaluating must not notice that this is cached.
             self.runner.load(self.first_values(seed))
         return self._before[seed]

@@ -1,122 +1,117 @@
-"""Reading a CSV, TSV or Parquet file as text cells. DuckDB works out the dialect."""
+"""A table from a file of any kind, or from a DataFrame."""
 
-import glob
-import re
+import contextlib
+import warnings
+import zipfile
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-import duckdb
+import numpy as np
+import openpyxl
 import pandas as pd
+from pyarrow import parquet
 
-from ...errors import KoptError, unknown
+from ...errors import KoptError, describe, unknown
+from . import layout, text
+from .layout import Cells, Row
+from .options import MAX_ROWS, Options, check_size, spelled
 
-MAX_BYTES, MAX_ROWS, MAX_COLUMNS = 2**31, 10_000_000, 2000
-_HEADER_WITHIN = 30
 
-
-def read(path: Path, target: str | None) -> tuple[pd.DataFrame, str, str | None]:
-    """The cells by column, the target's name as the file spells it, and the separator if any.
-
-    The index counts the rows below the header from 1.
-    """
+def read(source: pd.DataFrame | str | Path, expected: Collection[str], options: Options) -> Cells:
+    """The `expected` names help to find the header, the separator and the sheet."""
+    kind = "frame" if isinstance(source, pd.DataFrame) else Path(source).suffix.lower()
+    if options.sheet is not None and kind != ".xlsx":
+        raise KoptError("--sheet is for .xlsx files only.")
+    if isinstance(source, pd.DataFrame):
+        return _frame(source, "The DataFrame")
+    path = Path(source)
     if not path.is_file():
         raise KoptError(f"There is no file {path}.")
-    if not 0 < (size := path.stat().st_size) <= MAX_BYTES:
-        raise KoptError(
-            f"{path.name} has {size:,} bytes; the limit is 2 GiB."
-            if size
-            else f"{path.name} is empty."
-        )
-    try:
-        with duckdb.connect(config={"autoinstall_known_extensions": False}) as connection:
-            connection.execute("SET enable_progress_bar = false")
-            is_parquet = path.suffix.lower() in (".parquet", ".pq")
-            cells, separator = (_parquet if is_parquet else _text)(connection, path, target)
-    except duckdb.Error as error:
-        reason = " ".join(
-            re.split(r"\n\s*(?:Possible|The search space|LINE \d|file =)", str(error))[0].split()
-        )[:400]
-        if re.search("(?i)unicode|utf-?8|utf-?16|encod", reason):
-            reason = "It isn't UTF-8 text. Save it with the encoding UTF-8."
-        raise KoptError(f"Can't read {path.name}. {reason}") from error
-    names = {_folded(name): name for name in cells}
-    if target is None:
-        raise KoptError(
-            f"Say which column to predict with --target. "
-            f"{path.name} has: {', '.join(list(cells)[:40])}."
-        )
-    if target not in cells and _folded(target) not in names:
-        raise unknown("target column", target, cells)
-    return cells, target if target in cells else names[_folded(target)], separator
-
-
-def _folded(name: str) -> str:
-    return " ".join(name.casefold().split())
-
-
-def _check_size(path: Path, rows: int, columns: int) -> None:
-    if rows > MAX_ROWS or columns > MAX_COLUMNS:
-        raise KoptError(
-            f"{path.name} is over the limit of {MAX_ROWS:,} rows and {MAX_COLUMNS:,} columns."
-        )
-
-
-def _literal(path: Path) -> str:
-    # DuckDB takes a path as a pattern.
-    return glob.escape(str(path.absolute()))
-
-
-def _parquet(
-    connection: duckdb.DuckDBPyConnection, path: Path, _: str | None
-) -> tuple[pd.DataFrame, None]:
-    table = connection.read_parquet(_literal(path), hive_partitioning=False)
-    _check_size(path, *table.shape)
-    cells = table.select("CAST(COLUMNS(*) AS VARCHAR)").df().astype("string")
-    cells.index += 1
-    return cells.loc[:, ~cells.columns.str.startswith("__index_level_")], None
-
-
-def _text(
-    connection: duckdb.DuckDBPyConnection, path: Path, target: str | None
-) -> tuple[pd.DataFrame, str]:
-    file, lenient = _literal(path), "all_varchar = true, null_padding = true, strict_mode = false"
-    sniff = f"SELECT Delimiter, len(Columns) FROM sniff_csv(?, {lenient})"
-    separator, width = connection.execute(sniff, [file]).fetchall()[0]
-    _check_size(path, 0, width)
-    # The header is read as a row, and a spare column catches rows that are too long.
-    spare = {str(i): "VARCHAR" for i in range(width + 1)}
-    query = f"""
-        SELECT * FROM read_csv(
-            ?, {lenient}, delim = ?, columns = ?, auto_detect = false, header = false,
-            quote = '"', escape = '"', parallel = false, hive_partitioning = false
-        ) LIMIT {MAX_ROWS + _HEADER_WITHIN}
-    """
-    cells = connection.execute(query, [file, separator, spare]).df().astype("string")
-    cells = cells.apply(lambda column: column.str.strip()).replace("", None).dropna(how="all")
-    if cells.empty:
+    if not (size := path.stat().st_size):
         raise KoptError(f"{path.name} is empty.")
-    header = _header_row(cells.iloc[:_HEADER_WITHIN], target)
-    names, cells = cells.iloc[header], cells.iloc[header + 1 :].reset_index(drop=True)
-    _check_size(path, len(cells), width)
-    cells.index += 1
-    if repeated := names[names.duplicated() & names.notna()].tolist():
-        raise KoptError(f"{path.name} has two columns called {repeated[0]!r}.")
-    unnamed = cells.loc[:, names.isna().to_numpy()]
-    # A first column without a name is the row index that pandas and R write.
-    stray = unnamed.drop(columns=cells.columns[0], errors="ignore").dropna(how="all")
-    if len(stray):
-        raise KoptError(
-            f"Row {stray.index[0]} of {path.name} has a value, "
-            f"{stray.iloc[0].dropna().iloc[0]!r}, in a column without a name. "
-            "Is a separator unquoted?"
+    check_size(path.name, 0, 0, size)
+    try:
+        if kind in (".parquet", ".pq"):
+            return _parquet(path)
+        if kind == ".xlsx":
+            return _workbook(path, expected, options.sheet)
+        return text.read(path, expected, options.separator)
+    except (KoptError, MemoryError):
+        raise
+    except Exception as error:
+        raise KoptError(f"Can't read {path.name}. {describe(error)}") from error
+
+
+def _frame(frame: pd.DataFrame, source: str) -> Cells:
+    check_size(source, *frame.shape)
+    header = [" ".join(map(str, x)) if isinstance(x, tuple) else x for x in frame.columns]
+    names = layout.column_names(header, source)
+    columns = {name: frame.iloc[:, i].reset_index(drop=True) for i, name in enumerate(names)}
+    for name in frame.index.names:
+        if name is not None:
+            columns.setdefault(str(name), pd.Series(frame.index.get_level_values(name)))
+    return Cells(source, columns, np.arange(1, len(frame) + 1))
+
+
+def _parquet(path: Path) -> Cells:
+    with path.open("rb") as file:
+        about = parquet.read_metadata(file)
+        size = sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups))
+        check_size(path.name, about.num_rows, about.num_columns, size)
+        schema = about.schema.to_arrow_schema()
+        # Read as a dictionary, a long text that is repeated stays as small as it is in the file.
+        texts = [x.name for x in schema if "string" in str(x.type) and not x.type.num_fields]
+        frame = (
+            parquet.ParquetFile(file, read_dictionary=texts).read().to_pandas(self_destruct=True)
         )
-    cells = cells.loc[:, names.notna().to_numpy()].set_axis(names.dropna().tolist(), axis=1)
-    # Joined exports repeat their header.
-    return cells[~cells.eq(cells.columns).fillna(False).all(axis=1)], separator
+    stored = (schema.pandas_metadata or {}).get("columns", ())
+    categories = {x["name"] for x in stored if x["pandas_type"] == "categorical"}
+    categories |= {x.name for x in schema if str(x.type).startswith("dictionary")}
+    cells = _frame(frame, path.name)
+    for name, original in zip(cells.columns, frame.columns, strict=False):
+        if isinstance(cells.columns[name].dtype, pd.CategoricalDtype) or original in categories:
+            cells.columns[name] = cells.columns[name].astype("category")
+            cells.columns[name].attrs["is_text"] = original not in categories
+    return cells
 
 
-def _header_row(top: pd.DataFrame, target: str | None) -> int:
-    """The first row that is about as full as any, and names the target if one does."""
-    filled = top.notna().sum(axis=1).to_numpy()
-    full = [i for i, count in enumerate(filled) if count > filled.max() / 2]
-    named = [i for i in full if target and _folded(target) in map(_folded, top.iloc[i].dropna())]
-    return (named or full)[0]
+def _rows_of(sheet: Any) -> Iterator[Row]:
+    # A sheet may claim any size, and doesn't store the empty cells at the end of a row.
+    sheet.reset_dimensions()
+    width = 0
+    for number, cells in enumerate(sheet.iter_rows(values_only=True), 1):
+        if number > MAX_ROWS:
+            check_size(sheet.title, number, 0)
+        width = max(width, len(cells))
+        yield number, ["" if x is None else x for x in cells] + [""] * (width - len(cells))
+
+
+def _as_objects(cells: Sequence[Any]) -> pd.Series:
+    return pd.Series([None if x == "" else x for x in cells], dtype=object)
+
+
+def _workbook(path: Path, expected: Collection[str], wanted: str | None) -> Cells:
+    with zipfile.ZipFile(path) as archive:
+        check_size(path.name, 0, 0, sum(x.file_size for x in archive.infolist()))
+    with (
+        warnings.catch_warnings(action="ignore"),
+        contextlib.closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book,
+    ):
+        sheets = {sheet.title: sheet for sheet in book.worksheets}
+        name = _sheet_with(sheets, expected, path) if wanted is None else spelled(wanted, sheets)
+        if name is None:
+            raise unknown("sheet", str(wanted), sheets)
+        cells = layout.arrange(_rows_of(sheets[name]), path.name, expected, _as_objects)
+    if len(sheets) > 1:
+        cells.notes.append(f"Only the sheet {name!r} was read; --sheet names another.")
+    return cells
+
+
+def _sheet_with(sheets: dict[str, Any], expected: Collection[str], path: Path) -> str:
+    tops = {name: layout.top_of(_rows_of(sheet))[0] for name, sheet in sheets.items()}
+    tables = {name: top[layout.header_among(top, expected)][1] for name, top in tops.items() if top}
+    named = [name for name, header in tables.items() if layout.names_any(header, expected)]
+    if len(named) > 1:
+        raise KoptError(f"{path.name} has several such sheets: {', '.join(named)}. Give --sheet.")
+    return [*named, *tables, *sheets][0]

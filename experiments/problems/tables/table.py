@@ -1,141 +1,194 @@
-"""A problem from a user's table: an MLP that predicts one column from the others."""
+"""From a table as it was read to the rows and columns that a model learns from."""
 
-import functools
-import re
+import dataclasses
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from ...errors import KoptError, unknown
-from ..models import mlp
-from ..problem import Problem
-from ..resampling import Pool, Resampler
-from ..splits import hash_arrays
-from . import columns, features, reading
+from . import leaks, parsing, reading, targets, totals
+from .columns import Column
+from .layout import Cells
+from .options import Options, spelled
 
-MIN_ROWS, MAX_CLASSES, MAX_NUMBERS = 20, 1000, 10**9
-_FEW_VALUES = 20
-_TASKS = ("classification", "regression")
+MIN_ROWS = 20
+_COLUMNS_SHOWN = 200
 
 
-def problem(
-    path: Path,
-    target: str | None = None,
-    task: str | None = None,
-    decimal: str | None = None,
-    dates: str | None = None,
-) -> Problem:
-    if task is not None and task.lower() not in _TASKS:
-        raise unknown("task", task, _TASKS)
-    cells, target, separator = reading.read(path, target)
-    table = columns.parse(cells, separator, decimal, dates)
-    labels = table.pop(target)
-    known = labels.notna().to_numpy()
-    table, labels = table[known], labels[known]
-    if len(labels) < MIN_ROWS:
+@dataclass
+class Table:
+    """
+    Attributes:
+        groups: Codes for the rows that must stay together, if any must.
+        notes: All that was inferred or left out.
+    """
+
+    target: Column
+    features: list[Column]
+    groups: np.ndarray | None
+    time: Column | None
+    notes: list[str]
+
+
+def load(source: pd.DataFrame | str | Path, options: Options) -> Table:
+    cells = reading.read(source, [] if options.target is None else [options.target], options)
+    options = _as_spelled(options, cells)
+    columns = _parsed(cells, options)
+    target = targets.settled(columns.pop(str(options.target)), options.task)
+    group = columns.get(options.group or "")
+    if not (options.group or options.time):
+        chosen = [*options.keep, *options.categorical]
+        group = leaks.repeating_id(x for x in columns.values() if x.name not in chosen)
+    reasons = {name: _why_not(x, target, group, options) for name, x in columns.items()}
+    left_out = dict.fromkeys(options.drop, "--drop") | {k: x for k, x in reasons.items() if x}
+    used = sorted(columns.keys() - left_out.keys(), key=str.casefold)
+    features = [_as_feature(columns[name], options) for name in used]
+    omitted = ", ".join(f"{name} ({why})" for name, why in left_out.items())
+    if not features:
         raise KoptError(
-            f"{path.name} has {len(labels)} rows with a {target!r}; at least {MIN_ROWS} are needed."
+            f"{cells.source} has no column to predict {target.name!r} from. "
+            f"Left out: {omitted or 'none'}. --keep uses one anyway."
         )
-    y, classes = _targets(labels, task and task.lower())
-    resampler = Resampler(len(y), y.ravel() if classes else None)
-    seen = resampler.seen
-    if len(np.unique(y[seen])) < 2:
-        raise KoptError(
-            f"{target!r} has a single value outside the test rows: "
-            "one class leaves nothing to predict."
-        )
-
-    left_out = {name: reason for name in table if (reason := _unusable(table[name], seen))}
-    used = sorted((name for name in table if name not in left_out), key=str.casefold)
-    if not used:
-        raise KoptError(
-            f"{path.name} has no column to predict {target!r} from. Left out: {left_out}"
-        )
-
-    def encode(train: np.ndarray, rows: slice) -> np.ndarray:
-        encoders = {x: features.encoder(table[x].iloc[train], table[x].iloc[seen]) for x in used}
-        return np.hstack([encoders[x](table[x].iloc[rows]) for x in used], dtype="float32")
-
-    def prepare(train: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        targets = y if classes else (y - y[train].mean()) / (y[train].std() or 1.0)
-        return encode(train, slice(None)), targets
-
-    width = encode(seen, slice(1)).shape[1]
-    if width * len(y) > MAX_NUMBERS:
-        raise KoptError(
-            f"{len(y):,} rows of {width:,} features are over the limit of {MAX_NUMBERS:,} numbers."
-        )
-
-    kinds: dict[str, list[str]] = {}
-    for name in used:
-        kinds.setdefault(columns.kind(table[name]), []).append(name)
-    how = "regression on its standardized value"
-    if classes:
-        how = f"classification with {classes} classes"
-    notes = [f"Task: predict {target!r}, {how}."]
-    notes += [f"{kind.capitalize()} columns: {_some(names)}." for kind, names in kinds.items()]
+    groups, grouping = _groups(group, features, target, options)
+    notes = [_task(target), _rows(cells, len(target.values)), *cells.notes, *grouping]
     if left_out:
-        notes.append(
-            f"Columns left out: {_some([f'{name} ({why})' for name, why in left_out.items()])}."
-        )
-    if not known.all():
-        notes.append(f"Rows left out for a missing target: {np.sum(~known):,}.")
-    return Problem(
-        functools.partial(mlp, width, (64, 64), classes),
-        Pool(resampler, prepare, hash_arrays(pd.factorize(table[name])[0] for name in used)),
-        name=path.stem,
-        notes=tuple(notes),
-        # About a thousand updates in an epoch at most, so that a large table stays quick.
-        batch_size=int(np.clip(2 ** np.ceil(np.log2(len(y) / 1000)), 32, 1024)),
+        notes.append(f"Columns left out: {omitted}. --keep uses one anyway.")
+    notes += [f"Column {x.name}: {x.summary()}." for x in [target, *features[:_COLUMNS_SHOWN]]]
+    if len(features) > _COLUMNS_SHOWN:
+        notes.append(f"{len(features) - _COLUMNS_SHOWN:,} more columns are used.")
+    return Table(target, features, groups, columns.get(options.time or ""), notes)
+
+
+def _as_spelled(options: Options, cells: Cells) -> Options:
+    """With each column's name as the table spells it."""
+    target = targets.name_in(cells, options.target)
+
+    def named(name: str, option: str) -> str:
+        if (found := spelled(name, cells.columns)) is None:
+            raise unknown(f"column for --{option}:", str(name), cells.columns)
+        if found == target and option != "categorical":
+            raise KoptError(f"{target!r} is the target, so it can't be given to --{option}.")
+        return found
+
+    return dataclasses.replace(
+        options,
+        target=target,
+        group=None if options.group is None else named(options.group, "group"),
+        time=None if options.time is None else named(options.time, "time"),
+        drop=[named(x, "drop") for x in options.drop],
+        keep=[named(x, "keep") for x in options.keep],
+        categorical=[named(x, "categorical") for x in options.categorical],
     )
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:30]) + (f" and {len(names) - 30} more" if len(names) > 30 else "")
-
-
-def _targets(labels: pd.Series, task: str | None) -> tuple[np.ndarray, int | None]:
-    """The targets, and the number of classes if they are classes."""
-    name, kind, distinct = labels.name, columns.kind(labels), labels.nunique()
-    if distinct < 2:
-        raise KoptError(
-            f"{name!r} has a single value, {labels.iloc[0]}: one class leaves nothing to predict."
+def _leave_out(cells: Cells, is_unwanted: np.ndarray, reason: str) -> None:
+    if is_unwanted.any():
+        cells.skipped[f"{reason} (first in row {cells.rows[is_unwanted.argmax()]})"] += (
+            is_unwanted.sum()
         )
-    is_few = (
-        kind == "numeric"
-        and distinct <= min(_FEW_VALUES, len(labels) / 5)
-        and (labels % 1 == 0).all()
-    )
-    task = task or ("classification" if kind == "categorical" or is_few else "regression")
-    if task == "regression":
-        if kind != "numeric":
-            raise KoptError(
-                f"Regression needs numbers, but {name!r} holds values such as {labels.iloc[0]!r}."
-            )
-        return labels.to_numpy("float64")[:, None], None
-    if distinct > min(MAX_CLASSES, len(labels) / 2):
+        cells.rows = cells.rows[~is_unwanted]
+        for name, column in cells.columns.items():
+            cells.columns[name] = column[~is_unwanted].reset_index(drop=True)
+
+
+def _parsed(cells: Cells, options: Options) -> dict[str, Column]:
+    """The columns that have a use, in the rows that have a target."""
+    target = str(options.target)
+    _leave_out(cells, np.isin(np.arange(len(cells.rows)), totals.labelled(cells.columns)), "totals")
+    # Such a row may be a remark, whose words mustn't spoil a column of numbers.
+    is_blank = cells.columns[target].astype("string").str.strip().fillna("") == ""
+    _leave_out(cells, is_blank.to_numpy(bool), f"with an empty {target!r}")
+    _check_enough(cells, target)
+    wanted = {x: parsing.Wanted("categorical", ("",)) for x in options.categorical}
+    for name in list(cells.columns):
+        if name == options.group or (name != options.time and leaks.is_named_as_id(name)):
+            is_key = name == options.group or name in options.drop
+            wanted.setdefault(name, parsing.Wanted("categorical" if is_key else None, is_id=True))
+        elif name in options.drop and name != options.time:
+            del cells.columns[name]
+    wanted[target] = targets.wanted(cells, target, options)
+    columns = parsing.Parser(cells, options).parse(cells.columns, wanted)
+
+    def leave_out(is_unwanted: np.ndarray, reason: str) -> None:
+        _leave_out(cells, is_unwanted, reason)
+        for column in columns.values() if is_unwanted.any() else ():
+            column.values = column.values[~is_unwanted]
+
+    sums = totals.by_their_sums(list(columns.values()))
+    leave_out(np.isin(np.arange(len(cells.rows)), sums), "sums of other rows")
+    for name in filter(None, (target, options.time)):
+        leave_out(columns[name].is_missing, f"with no value for {name!r}")
+    _check_enough(cells, target)
+    if options.time and columns[options.time].kind == "categorical":
         raise KoptError(
-            f"{name!r} has {distinct:,} classes in {len(labels):,} rows. "
-            "That is too many to learn; is it an ID, or a number (--task regression)?"
+            f"--time needs dates or numbers, but {options.time!r} holds "
+            f"{columns[options.time].summary()}."
         )
-    codes = pd.factorize(labels)[0]
-    return codes[:, None].astype("float32") if distinct == 2 else codes, distinct
+    return columns
 
 
-def _unusable(column: pd.Series, seen: np.ndarray) -> str | None:
-    values, kind = column.dropna(), columns.kind(column)
-    if column.iloc[seen].nunique(dropna=False) < 2:
-        return "constant" if len(values) else "empty"
-    if kind == "date" or (kind == "numeric" and (values % 1 != 0).any()):
+def _check_enough(cells: Cells, target: str) -> None:
+    if len(cells.rows) < MIN_ROWS:
+        raise KoptError(
+            f"{cells.source} has {len(cells.rows)} rows with a {target!r}; "
+            f"at least {MIN_ROWS} are needed."
+        )
+
+
+def _why_not(column: Column, target: Column, group: Column | None, options: Options) -> str | None:
+    if column.name in options.drop:
+        return "--drop"
+    if len(pd.unique(column.values)) < 2:
+        return "constant" if len(column.known) else "empty"
+    if column.name in options.keep:
         return None
-    is_distinct = values.nunique() > max(0.9 * len(values), MIN_ROWS / 2)
-    if kind == "categorical":
-        return "ID-like" if is_distinct else None
-    is_named = re.search(r"(?i:(^|[\W_])(id|key|index)$)|[a-z]I[dD]$", str(column.name))
-    is_counter = (
-        values.is_unique
-        and values.max() - values.min() < 1.1 * len(values)
-        and values.is_monotonic_increasing
+    if column is group:
+        return "the group"
+    if column.name == options.time:
+        return "the time" if column.kind == "numeric" else None
+    if leaks.is_copy(column, target):
+        return "a copy of the target"
+    if column.name not in options.categorical and leaks.is_id(column):
+        return f"ID-like: {column.remark}" if column.remark else "ID-like"
+    return None
+
+
+def _as_feature(column: Column, options: Options) -> Column:
+    """An ID isn't a quantity."""
+    is_id = column.is_whole and leaks.is_named_as_id(column.name)
+    if is_id and column.name not in options.keep and "index" not in column.name.lower():
+        return dataclasses.replace(column.as_categories(), remark="an ID, by its name")
+    return column
+
+
+def _groups(
+    group: Column | None, features: list[Column], target: Column, options: Options
+) -> tuple[np.ndarray | None, list[str]]:
+    notes, codes = [], leaks.copies(features)
+    repeats = len(codes) - codes.max() - 1
+    is_chance = repeats and leaks.repeat_by_chance([*features, target])
+    if is_chance:
+        notes.append(f"Rows that repeat others, as they must with so few values: {repeats:,}.")
+    elif repeats:
+        notes.append(f"Rows that repeat others: {repeats:,}. Identical rows stay in one split.")
+    keeps_copies = repeats and not is_chance
+    if group is None:
+        return codes if keeps_copies else None, notes
+    how = (
+        "" if options.group else f" It looks like an ID; --keep {group.name!r} makes it a feature."
     )
-    return "ID-like" if is_distinct and (is_named or is_counter) else None
+    count = len(np.unique(group.known))
+    notes.append(f"Rows are split in {count:,} groups by {group.name!r}.{how}")
+    return leaks.joined(group.codes(), codes if keeps_copies else np.arange(len(codes))), notes
+
+
+def _task(target: Column) -> str:
+    how = f"classification with {len(target.keys)} classes" if len(target.keys) else "regression"
+    return f"Task: predict {target.name!r}, {how}."
+
+
+def _rows(cells: Cells, used: int) -> str:
+    skipped = "; ".join(f"{count:,} {reason}" for reason, count in cells.skipped.items() if count)
+    return f"Rows used: {used:,}." + (f" Rows left out: {skipped}." if skipped else "")

@@ -64,7 +64,7 @@ def test_json_for_a_table_with_a_failing_contender(folder):
         ("sgd(learning_rate=1e+30)", "diverged", 2),
     ]
     assert "must define `rule`" in result["errors"]["Bad"] and (folder / result["report"]).exists()
-    assert "Numeric columns: [red]x." in done.stderr and "Bad failed" in done.stderr
+    assert "Column [red]x: numbers from" in done.stderr and "Bad failed" in done.stderr
     assert not any(noise in done.stderr for noise in ("oneDNN", "XLA", "WARNING", "INFO", "cuda"))
 
     written = (folder / result["report"]).read_text()

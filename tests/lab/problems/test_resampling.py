@@ -61,7 +61,7 @@ def test_preprocessing_is_fitted_on_each_replicates_training_rows(name, tmp_path
         table.to_csv(name, index=False)
     problem = problems.load(name, **options)
     for seed in range(12):
-        train, validation, _ = rows(problem, seed)
+        train, validation, *_ = rows(problem, seed)
         assert (train[:, 0].mean(), train[:, 0].std()) == pytest.approx((0, 1), abs=1e-5)
         assert abs(validation[:, 0].mean()) > 1e-5 and train.shape == problem.train.data[0].shape
 

@@ -1,12 +1,14 @@
 """Users' tables: every way of saving one gives the clean file's problem, or a reason."""
 
+import gzip
+import io
 import pickle
 
 import numpy as np
 import pandas as pd
 import pytest
 from kopt.experiments import KoptError, problems
-from kopt.experiments.problems.tables import reading
+from kopt.experiments.problems.tables.options import MAX_BYTES, MAX_ROWS
 
 
 def customers(rows=60):
@@ -43,18 +45,20 @@ def test_it_says_what_it_inferred_and_fits_on_the_training_rows(tmp_path):
     problem = load(tmp_path, text(), target="churned")
     assert problem.notes == (
         "Task: predict 'Churned', classification with 2 classes.",
-        "Categorical columns: city.",
-        "Numeric columns: income, visits.",
-        "Date columns: joined.",
-        "Columns left out: customer_id (ID-like).",
-        "Rows left out for a missing target: 1.",
+        "Rows used: 59. Rows left out: 1 with an empty 'Churned' (first in row 7).",
+        "Columns left out: customer_id (ID-like). --keep uses one anyway.",
+        *problem.notes[3:],
     )
+    frame = customers().dropna(subset="Churned")
+    assert problem.notes[-3:-1] == (
+        f"Column income: numbers from {frame.income.min()} to {frame.income.max()}; 4 missing.",
+        f"Column joined: dates from {frame.joined.min().date()} to {frame.joined.max().date()}.",
+    )
+    assert f"most often {frame.city.mode()[0]} (" in problem.notes[4]
     visits = problem.train.data[0][:, -1]
     assert (visits.mean(), visits.std()) == pytest.approx((0, 1), abs=1e-6)
-    every = np.concatenate(
-        [split.data[0] for split in (problem.train, problem.validation, problem.test)]
-    )
-    assert every.shape == (59, 2 + 1 + 4 + 5) and every[:, 5].sum() == 4
+    every = np.concatenate([split.data[0] for split in problem.splits(0)])
+    assert every.shape == (59, 3 + 2 + 5 + 1) and every[:, 4].sum() == 4
 
 
 SAVED = {
@@ -70,6 +74,14 @@ SAVED = {
     "an index": lambda: text(index=True),
     "thousands and currency": lambda: text(float_format="${:,.2f}".format),
     "day-first dates": lambda: text(date_format="%d.%m.%Y"),
+    "Windows-1252": lambda: text(float_format="{} €".format).encode("cp1252"),
+    "UTF-16": lambda: text(sep="\t").encode("utf-16"),
+    "Excel's line that names the separator": lambda: "sep=;\n" + text(sep=";"),
+    "backslashes before quotes": lambda: text().replace('""Hague""', '\\"Hague\\"'),
+    "a footer and a comment": lambda: text().replace("\n", "\n# so far\n", 3) + "Source: us\n",
+    "two exports joined": lambda: text(customers()[:30]) + text(customers()[30:]),
+    "a row of totals": lambda: text() + "Total,1,2,,,60\n",
+    "Excel's errors": lambda: text(customers().fillna({"Churned": ""}), na_rep="#DIV/0!"),
     "month-first dates": lambda: text(date_format="%m/%d/%y"),
     "named months": lambda: text(date_format="%b %d, %Y"),
     "NA and letter case": lambda: text(na_rep="N/A").replace("yes", " YES", 9),
@@ -85,6 +97,76 @@ def test_parquet_and_a_name_like_a_pattern(tmp_path):
     (tmp_path / "a1.csv").write_text("other,file\n")
     clean = contents(load(tmp_path, text(), "a[1].csv"))
     assert contents(load(tmp_path, customers().to_parquet(), "a.PARQUET")) == clean
+    assert contents(load(tmp_path, gzip.compress(text().encode()), "a.csv.gz")) == clean
+    assert contents(problems.load(customers(), target="Churned")) == clean
+
+
+def test_a_workbook_and_its_sheets(tmp_path):
+    def workbook(**sheets):
+        with pd.ExcelWriter(file := io.BytesIO(), engine="openpyxl") as writer:
+            for name, frame in sheets.items():
+                frame.to_excel(writer, sheet_name=name, startrow=2, index=False, na_rep="n/a")
+        return file.getvalue()
+
+    clean, notes = contents(load(tmp_path, text())), pd.DataFrame({"note": ["Hello"]})
+    assert contents(load(tmp_path, workbook(About=notes, Data=customers()), "a.xlsx")) == clean
+    both = workbook(Old=customers()[:30], New=customers())
+    assert contents(load(tmp_path, both, "a.xlsx", sheet="new")) == clean
+    with pytest.raises(KoptError, match=r"Old, New\. Give --sheet"):
+        load(tmp_path, both, "a.xlsx")
+
+
+@pytest.mark.parametrize("as_parquet", [False, True])
+def test_typed_columns_keep_their_types(tmp_path, as_parquet):
+    frame = pd.DataFrame({"dose": np.arange(200) + 1.375, "pair": ["2,5", "7,5"] * 100})
+    frame["ward"] = pd.Categorical(np.arange(200) % 3 * 10)
+    frame["code"] = pd.Categorical((np.arange(200) % 40).astype(str))
+    source = tmp_path / "a.parquet" if as_parquet else frame
+    frame.to_parquet(tmp_path / "a.parquet")
+    table = problems.load(source, target="code").table
+    assert [x.kind for x in table.features] == ["numeric", "categorical", "categorical"]
+    assert table.features[0].values[0] == 1.375 and len(table.target.keys) == 40
+
+
+def test_decimal_commas_everywhere(tmp_path):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(50, 3)).round(2), columns=[*"abc"])
+    table = load(tmp_path, text(frame, sep=";", decimal=","), target="c").table
+    assert np.array_equal(np.transpose([x.values for x in [*table.features, table.target]]), frame)
+
+
+def test_a_measured_column_needs_no_name(tmp_path):
+    table = load(
+        tmp_path, text(customers().set_index("income").rename_axis(None), index=True)
+    ).table
+    assert "unnamed column 1" in [x.name for x in table.features]
+
+
+def test_sums_of_other_rows_are_left_out_with_or_without_a_label(tmp_path):
+    frame = customers()[["city", "income", "visits"]].dropna()
+    halves = frame[:30], frame[30:]
+    sums = [x.sum(numeric_only=True).to_frame().T for x in (*halves, frame)]
+    rows = [halves[0], sums[0].assign(city="Subtotal"), halves[1], sums[1].assign(city="Subtotal")]
+    problem = load(tmp_path, text(pd.concat([*rows, sums[2]])), target="income")
+    assert contents(problem) == contents(load(tmp_path, text(frame), target="income"))
+    assert "Rows left out: 3 sums of other rows (first in row 32)" in problem.notes[1]
+
+
+def test_a_class_called_na_is_asked_about_and_can_be_kept(tmp_path):
+    content = text(customers().assign(Churned=["EMEA", "NA", "APAC"] * 20))
+    with pytest.raises(KoptError, match=r"row 3: 'NA' may be a class.*--categorical"):
+        load(tmp_path, content)
+    assert len(load(tmp_path, content, categorical="churned").table.target.keys) == 3
+    signs = load(tmp_path, text(customers().assign(Churned=["+", "-"] * 30)))
+    assert list(signs.table.target.labels) == ["+", "-"]
+
+
+def test_columns_can_be_dropped_kept_or_made_categories(tmp_path):
+    content = with_cell("income", "lots")
+    options = {"drop": ["Income"], "keep": "customer_id", "categorical": ["visits"]}
+    kinds = {x.name: x.kind for x in load(tmp_path, content, **options).table.features}
+    assert kinds.items() >= {"customer_id": "numeric", "visits": "categorical"}.items()
+    assert "income" not in kinds
+    assert len(load(tmp_path, text(sep="^"), separator="^").table.features) == 4
 
 
 def test_the_task_is_inferred_and_can_be_overridden(tmp_path):
@@ -100,6 +182,7 @@ def with_cell(column, value):
     return text(frame)
 
 
+PLAIN = text(customers().assign(city=["Rom", "Rom", "Ulm", *["Rom"] * 50, "Zug", *["Rom"] * 6]))
 AMBIGUOUS_DATES = customers().assign(joined=[f"0{1 + i % 9}/1{i % 3}/2024" for i in range(60)])
 AMBIGUOUS_NUMBERS = customers().assign(income=[f"{1 + i},{100 + i}" for i in range(60)])
 
@@ -113,17 +196,24 @@ AMBIGUOUS_NUMBERS = customers().assign(income=[f"{1 + i},{100 + i}" for i in ran
         (text, {"target": "customer_id", "task": "classification"}, "too many"),
         (lambda: text(customers().assign(Churned="no")), {}, "single value"),
         (lambda: text(customers().head(12)), {}, "11 rows .* at least 20"),
-        (lambda: with_cell("income", "-inf"), {}, "'income', row 11: '-inf' is infinite"),
-        (lambda: with_cell("income", "12o0"), {}, "holds numbers, but row 11 has '12o0'"),
-        (lambda: with_cell("joined", "2021-02-30"), {}, "row 11: '2021-02-30' is not a date"),
+        (lambda: with_cell("income", "-inf"), {}, "'income', row 12: '-inf' is infinite"),
+        (lambda: with_cell("income", "12o0"), {}, "holds numbers, but row 12 has '12o0'"),
+        (lambda: with_cell("joined", "2021-02-30"), {}, "row 12: '2021-02-30' is not a date"),
         (lambda: text(AMBIGUOUS_DATES), {}, "ambiguous. Give --dates"),
         (lambda: text(AMBIGUOUS_NUMBERS, sep=";"), {}, "'1,100' is ambiguous.*--decimal"),
         (lambda: text().replace("visits", "city"), {}, "two columns called 'city'"),
         (lambda: text().replace('"New York, NY"', "New York, NY", 1), {}, "without a name"),
-        (lambda: text().encode("cp1252"), {}, "UTF-8"),
+        (lambda: text(header=False), {}, "header of table.csv seems to be missing"),
+        (lambda: with_cell("city", "X").replace(",X,", ',"X,'), {}, "'city', row 12 .* a quote"),
+        (lambda: with_cell("city", "X").replace(",X,", ","), {}, "Row 12 .* 5 of the 6 fields"),
+        (lambda: PLAIN.replace(",Ulm", ',"Ulm').replace(",Zug", ',Zug"'), {}, "row 4 .* a quote"),
+        (text, {"drop": "vists"}, "Did you mean visits"),
+        (text, {"time": "city"}, "--time needs dates or numbers"),
+        (lambda: b"\0\1" * 99, {}, "isn't text"),
+        (text, {"name": "a.xlsx"}, "Can't read a.xlsx"),
         (lambda: "", {}, "is empty"),
         (lambda: pickle.dumps(customers()), {"name": "a.parquet"}, "Can't read"),
-        (lambda: pickle.dumps(customers()), {"name": "a.pkl"}, "must be CSV, TSV or Parquet"),
+        (lambda: pickle.dumps(customers()), {"name": "a.pkl"}, "must be CSV, TSV, Parquet"),
     ],
 )
 def test_a_table_that_cannot_be_used_says_why(tmp_path, content, options, message):
@@ -143,6 +233,14 @@ def test_options_settle_what_is_ambiguous(tmp_path):
 
 def test_a_file_over_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "huge.csv").open("wb") as file:
-        file.truncate(reading.MAX_BYTES + 1)
+        file.truncate(MAX_BYTES + 1)
     with pytest.raises(KoptError, match="the limit is 2 GiB"):
         problems.load(tmp_path / "huge.csv", target="y")
+
+
+def test_a_parquet_file_is_refused_from_its_metadata(tmp_path):
+    content = bytearray(pd.DataFrame({"y": np.zeros(MAX_ROWS + 1, "int8")}).to_parquet())
+    # Its data are ruined, so reading any would be another error.
+    content[4:200] = bytes(196)
+    with pytest.raises(KoptError, match="10,000,001 rows; the limit is"):
+        load(tmp_path, bytes(content), "a.parquet", target="y")

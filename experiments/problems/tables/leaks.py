@@ -1,0 +1,108 @@
+"""What would flatter a model: IDs, copies of the target, and rows that belong together."""
+
+import re
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from .columns import Column
+from .layout import UNNAMED
+
+_PERSON = r"(?i:patient|subject|participant|person|customer|client|user|student|employee)"
+_ID = r"(?i:(^|[\W_])(id|uuid|key|index)$|^id[\W_])|[a-z]I[dD]$"
+_NAMED_ID = rf"{_ID}|^{_PERSON}[\W_]?(?i:id|no\.?|nr|num|number|code)?$"
+_CODE = r"[a-z]{1,8}[-_ ]?\d{3,}|[\da-f-]{16,}"
+_MIN_GROUPS = 10
+
+
+def is_named_as_id(name: str) -> bool:
+    return bool(re.search(_NAMED_ID, name))
+
+
+def _can_be_id(column: Column) -> bool:
+    return column.kind == "categorical" or column.is_whole
+
+
+def is_id(column: Column) -> bool:
+    """Whether it only tells rows apart."""
+    known = column.known
+    distinct = len(np.unique(known))
+    if not _can_be_id(column) or distinct <= max(0.9 * len(known), _MIN_GROUPS):
+        return False
+    if column.kind == "categorical" or is_named_as_id(column.name):
+        return True
+    is_rising, span = bool(np.all(np.diff(known) > 0)), float(np.ptp(known))
+    if column.name.startswith(UNNAMED):
+        # What is left of an index once rows have been filtered or shuffled.
+        return distinct == len(known) and (is_rising or span < 10 * distinct)
+    return is_rising and span < 1.1 * distinct
+
+
+def repeating_id(columns: Iterable[Column]) -> Column | None:
+    """The one that most likely names a person, or else the one with the most values."""
+    found = []
+    for column in filter(_can_be_id, columns):
+        distinct = len(np.unique(column.known))
+        is_coded = distinct >= 5 * _MIN_GROUPS and column.kind == "categorical"
+        is_coded = is_coded and column.keys.astype("string").str.fullmatch(_CODE).all()
+        if _MIN_GROUPS <= distinct < len(column.known) and (
+            is_coded or is_named_as_id(column.name)
+        ):
+            found.append((bool(re.search(_PERSON, column.name)), distinct, column.name, column))
+    return max(found, key=lambda x: x[:3])[-1] if found else None
+
+
+def is_copy(column: Column, target: Column) -> bool:
+    """Whether it is the target in other words or units."""
+    known = ~column.is_missing
+    if known.mean() < 0.5:
+        return False
+    if column.kind == target.kind == "numeric":
+        with np.errstate(all="ignore"):
+            return bool(
+                abs(np.corrcoef(column.values[known], target.values[known])[0, 1]) > 0.99999
+            )
+    if target.kind != "categorical":
+        return False
+    own, theirs = column.codes()[known].astype("int64"), target.values[known]
+    pairs = own * len(target.keys) + theirs
+    return len(np.unique(pairs)) == len(np.unique(own)) == len(np.unique(theirs)) > 1
+
+
+def _row_codes(columns: Iterable[np.ndarray]) -> np.ndarray:
+    codes = np.zeros(1, "int64")
+    for values in columns:
+        own, distinct = pd.factorize(values, use_na_sentinel=False)
+        codes, combinations = pd.factorize(codes * len(distinct) + own)
+        if len(combinations) == len(codes):
+            break
+    return codes
+
+
+def copies(features: list[Column]) -> np.ndarray:
+    """Codes that rows share if the model can't tell them apart."""
+    return _row_codes(x.values for x in features)
+
+
+def repeat_by_chance(columns: list[Column]) -> bool:
+    """Whether so few values make many rows identical, as shuffling each column would too.
+
+    A new row is then identical to an old one as well. To hold such rows out would test on
+    combinations that the model is never asked about.
+    """
+    rng, rows = np.random.default_rng(0), len(columns[0].values)
+    repeats = rows - _row_codes(x.values for x in columns).max() - 1
+    if repeats < rows / 4:
+        return False
+    return rows - _row_codes(rng.permutation(x.values) for x in columns).max() - 1 > 0.9 * repeats
+
+
+def joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Codes that are equal wherever either's are. In `first`, -1 equals nothing."""
+    first = np.where(first < 0, first.max() + 1 + np.arange(len(first)), first)
+    offset = first.max() + 1
+    size = offset + second.max() + 1
+    links = sparse.coo_array((np.ones(len(first), bool), (first, offset + second)), (size, size))
+    return pd.factorize(sparse.csgraph.connected_components(links, directed=False)[1][first])[0]
