@@ -52,7 +52,7 @@ class ProcessWorker(RemoteWorker):
             1, initializer=_initializer(), initargs=(os.getpid(),), env=self._environment
         )
         try:
-            # loky replaces a process that has grown, without a word, so any may be a new one.
+            # loky replaces a process that has grown, so any may be a new one.
             with contextlib.suppress(NewWorkerError):
                 return self._process.submit(work, self._study, None, task).result()
             return self._process.submit(work, self._study, self._package, task).result()

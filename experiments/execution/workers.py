@@ -2,6 +2,7 @@
 
 import contextlib
 import uuid
+import warnings
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 
@@ -43,6 +44,9 @@ def started(
     with contextlib.ExitStack() as stack:
         workers: list[remote.RemoteWorker]
         if scheduler is None:
+            # A large model is no leak, and a worker that loky replaces for it carries on.
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "A worker (was restarted|stopped)")
             workers = [ProcessWorker(*study, jobs=jobs) for _ in range(jobs)]
         else:
             client = stack.enter_context(contextlib.closing(cluster.connect(scheduler)))

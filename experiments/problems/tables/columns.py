@@ -60,7 +60,7 @@ class Column:
             counts = np.bincount(known)
             commonest = np.argsort(-counts, kind="stable")[:3]
             common = [f"{_short(self.labels[i])} ({counts[i]:,})" for i in commonest if counts[i]]
-            text = f"{len(np.unique(known)):,} categories, most often {', '.join(common)}"
+            text = f"{len(pd.unique(known)):,} categories, most often {', '.join(common)}"
         elif self.kind == "date":
             text = f"dates from {dates.as_text(known.min())} to {dates.as_text(known.max())}"
         else:

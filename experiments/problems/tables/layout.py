@@ -124,7 +124,7 @@ def _data_rows(
             skipped["repeating the header"] += 1
         elif len(cells) < width and str(cells[0]).startswith("#"):
             skipped["comments"] += 1
-        elif len(cells) < width and len(_filled(cells)) == 1 and re.search(r"[^\W\d]", cells[0]):
+        elif len(cells) < width and len(_filled(cells)) == 1 and re.search(r"[^-\d.,]", cells[0]):
             footer.append(row)
         elif len(cells) < width or footer:
             number, cells = footer[0] if footer else row

@@ -28,7 +28,7 @@ def _can_be_id(column: Column) -> bool:
 def is_id(column: Column) -> bool:
     """Whether it only tells rows apart."""
     known = column.known
-    distinct = len(np.unique(known))
+    distinct = len(pd.unique(known))
     if not _can_be_id(column) or distinct <= max(0.9 * len(known), _MIN_GROUPS):
         return False
     if column.kind == "categorical" or is_named_as_id(column.name):
@@ -44,7 +44,7 @@ def repeating_id(columns: Iterable[Column]) -> Column | None:
     """The one that most likely names a person, or else the one with the most values."""
     found = []
     for column in filter(_can_be_id, columns):
-        distinct = len(np.unique(column.known))
+        distinct = len(pd.unique(column.known))
         is_coded = distinct >= 5 * _MIN_GROUPS and column.kind == "categorical"
         is_coded = is_coded and column.keys.astype("string").str.fullmatch(_CODE).all()
         if _MIN_GROUPS <= distinct < len(column.known) and (
@@ -64,11 +64,11 @@ def is_copy(column: Column, target: Column) -> bool:
             return bool(
                 abs(np.corrcoef(column.values[known], target.values[known])[0, 1]) > 0.99999
             )
-    if target.kind != "categorical":
+    if target.kind != "categorical" or len(pd.unique(column.values[:5000])) > len(target.keys) + 1:
         return False
     own, theirs = column.codes()[known].astype("int64"), target.values[known]
     pairs = own * len(target.keys) + theirs
-    return len(np.unique(pairs)) == len(np.unique(own)) == len(np.unique(theirs)) > 1
+    return len(pd.unique(pairs)) == len(pd.unique(own)) == len(pd.unique(theirs)) > 1
 
 
 def _row_codes(columns: Iterable[np.ndarray]) -> np.ndarray:

@@ -42,7 +42,7 @@ class Wanted:
 
 def tidy(cells: pd.Series) -> pd.Series:
     text = cells.str.normalize("NFKC") if cells.str.contains(r"[^ -~]").any() else cells
-    return text.str.strip().str.lower().str.replace(r"\s\s+", " ", regex=True)
+    return text.str.strip().str.lower().str.replace(r"[ \t\r\n]{2,}|[\t\r\n]", " ", regex=True)
 
 
 def _as_text(cell: object) -> str:
@@ -85,6 +85,7 @@ class _Distinct:
     def categories(self, remark: str = "") -> Column:
         # 7, 07 and 7.0 are one category, since spreadsheets and pandas turn each into the others.
         keys = self.texts.str.replace(r"^(-?)0*(\d+)(?:[.,]0+)?$", r"\1\2", regex=True)
+        keys = keys.str.replace(r"([a-z])\.$", r"\1", regex=True)
         codes, distinct = pd.factorize(keys, sort=True)
         first = keys.index[np.unique(codes, return_index=True)[1]]
         labels = self.labels[np.searchsorted(self.all.index, first)]

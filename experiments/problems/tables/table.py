@@ -179,7 +179,7 @@ def _groups(
     how = (
         "" if options.group else f" It looks like an ID; --keep {group.name!r} makes it a feature."
     )
-    count = len(np.unique(group.known))
+    count = len(pd.unique(group.known))
     notes.append(f"Rows are split in {count:,} groups by {group.name!r}.{how}")
     return leaks.joined(group.codes(), codes if keeps_copies else np.arange(len(codes))), notes
 

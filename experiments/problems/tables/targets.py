@@ -63,7 +63,7 @@ def wanted(cells: Cells, name: str, options: Options) -> parsing.Wanted:
 
 def settled(target: Column, task: str | None) -> Column:
     """A numeric column for regression, or else one whose categories all occur."""
-    name, rows, distinct = target.name, len(target.values), len(np.unique(target.values))
+    name, rows, distinct = target.name, len(target.values), len(pd.unique(target.values))
     if distinct < 2:
         raise KoptError(f"{name!r} has a single value: one class leaves nothing to predict.")
     if target.kind == "date":

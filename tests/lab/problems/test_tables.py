@@ -84,7 +84,7 @@ SAVED = {
     "Excel's errors": lambda: text(customers().fillna({"Churned": ""}), na_rep="#DIV/0!"),
     "month-first dates": lambda: text(date_format="%m/%d/%y"),
     "named months": lambda: text(date_format="%b %d, %Y"),
-    "NA and letter case": lambda: text(na_rep="N/A").replace("yes", " YES", 9),
+    "NA and letter case": lambda: text(na_rep="N/A").replace("yes", " YES.", 9),
 }
 
 
