@@ -1,11 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n 2 --dist load --maxschedchunk 1
-ON_EVERY_BACKEND := tests/optimizers tests/released/test_models.py
-ON_EVERY_BACKEND += tests/lab/training/test_runners.py tests/lab/training/test_fingerprints.py
+RUNNERS := tests/lab/training/test_runners.py tests/lab/training/test_fingerprints.py
+ON_EVERY_BACKEND := tests/optimizers tests/released/test_models.py $(RUNNERS)
 OLDEST_KERAS := $(shell sed -n 's/.*"keras>=\(.*\)".*/\1/p' pyproject.toml)
-NEAR_KERAS := $(patsubst %,tests/optimizers/test_%.py,hooks roles saving sharding) tests/released/test_models.py
-REFERENCES := tests/optimizers/test_references.py tests/optimizers/test_known_values.py
+NEAR_KERAS := $(patsubst %,tests/optimizers/test_%.py,hooks roles saving) tests/released/test_models.py
+REFERENCES := tests/optimizers/test_references.py
 
 export MLFLOW_DISABLE_TELEMETRY ?= true
 
@@ -19,16 +19,17 @@ test: .venv/installed-dev
 
 test-rest: .venv/installed-torch
 	KERAS_BACKEND=tensorflow $(PYTEST) -m slow
-	KERAS_BACKEND=jax $(PYTEST) -m "" $(ON_EVERY_BACKEND) $(addprefix --ignore=,$(REFERENCES))
+	KERAS_BACKEND=jax $(PYTEST) -m "" $(ON_EVERY_BACKEND) --ignore=$(REFERENCES)
 	KERAS_BACKEND=torch $(PYTEST) -m "" $(ON_EVERY_BACKEND)
 
 references: .venv/installed-dev
 	XLA_FLAGS= KERAS_BACKEND=tensorflow $(PYTEST) -m "" $(REFERENCES)
 	XLA_FLAGS= KERAS_BACKEND=jax $(PYTEST) -m "" $(REFERENCES)
 
-oldest: .venv/installed-dev
+oldest: .venv/installed-torch
 	$(BIN)/pip install -q --no-deps --upgrade --target .venv/oldest keras==$(OLDEST_KERAS).0
-	PYTHONPATH=.venv/oldest KERAS_BACKEND=jax $(PYTEST) -m "" $(NEAR_KERAS)
+	PYTHONPATH=.venv/oldest KERAS_BACKEND=torch $(PYTEST) -m "" $(NEAR_KERAS) $(RUNNERS)
+	PYTHONPATH=.venv/oldest KERAS_BACKEND=jax $(PYTEST) tests/optimizers/test_sharding.py $(RUNNERS) -m "" -k "sharding or stopping"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

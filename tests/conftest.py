@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import tempfile
 
 import hypothesis
 import pytest
@@ -16,7 +17,15 @@ hypothesis.settings.load_profile("seeded")
 
 # The tests compile thousands of tiny programs, and run each a few times, in parallel processes.
 # `make references` sets XLA_FLAGS to nothing, which leaves XLA as users have it.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+if "XLA_FLAGS" not in os.environ:
+    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+    if os.environ["KERAS_BACKEND"] == "jax":
+        os.environ["XLA_FLAGS"] += " --xla_cpu_parallel_codegen_split_count=1"
+        os.environ["XLA_FLAGS"] += " --xla_llvm_disable_expensive_passes=true"
+# Many of those programs are the same. Each process has its own cache, since JAX doesn't lock it.
+JAX_CACHE = tempfile.TemporaryDirectory()
+os.environ["JAX_COMPILATION_CACHE_DIR"] = JAX_CACHE.name
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 

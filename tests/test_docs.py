@@ -23,12 +23,8 @@ def examples(page):
     return re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-def case(page):
-    is_slow = page.name in ("writing.md", "comparing.md", "guide.md")
-    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] if is_slow else [])
-
-
-@pytest.mark.parametrize("page", [case(page) for page in PAGES if examples(page)])
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
 def test_examples_run(page, folder, monkeypatch):
     monkeypatch.syspath_prepend(folder)
     names = {"__name__": "__main__"}
@@ -67,6 +63,7 @@ def test_the_contract_is_listed_whole():
     )
 
 
+@pytest.mark.slow
 def test_the_table_of_differences_is_what_its_script_prints():
     table = subprocess.check_output([sys.executable, ROOT / "docs" / "differences.py"], text=True)
     assert table in (ROOT / "docs" / "switching.md").read_text()

@@ -20,6 +20,7 @@ X = RNG.normal(size=(400, 4)).astype("float32")
 Y = X[:, :1] * X[:, 1:2] + RNG.normal(0, 0.3, (400, 1)).astype("float32")
 
 
+@pytest.mark.slow
 def test_the_recommendation_gives_its_score_in_the_users_own_fit(folder):
     def build():
         return regressor(optimizer=keras.optimizers.Adam(1e-3))
@@ -126,6 +127,7 @@ def test_a_metric_decides_and_a_given_validation_set_is_named(folder):
     assert "highest validation auc" in result.verdict and "one validation set" in result.verdict
 
 
+@pytest.mark.slow
 def test_a_budget_cuts_a_study_short_and_the_same_call_carries_on(folder, monkeypatch):
     # A clock that ticks once for each trial, so that no test depends on the machine's speed.
     now, run = [0.0], Trainer.run

@@ -86,6 +86,7 @@ def test_what_is_logged(folder):
     ]
 
 
+@pytest.mark.slow
 def test_only_what_is_missing_is_run(folder, monkeypatch):
     trained, run = [], Trainer.run
     monkeypatch.setattr(Trainer, "run", lambda *a, **k: trained.append(a) or run(*a, **k))

@@ -60,6 +60,7 @@ def test_a_regression_is_scored_and_predicted_in_its_own_units(folder):
         predict("model.keras", new.assign(area=1000 * new.area))
 
 
+@pytest.mark.slow
 def test_shuffled_labels_have_no_winner(folder):
     frame = houses(1000).assign(bad=np.random.default_rng(5).random(1000) < 0.05)
     result = compare(frame, ADAM, target="bad", **SMALL)
@@ -99,6 +100,7 @@ def test_the_command_predicts_in_a_fresh_process_and_its_text_stays_text(folder)
     assert "holds no table's encoding" in kopt("predict", "new.xlsx", "new.xlsx", code=2).stderr
 
 
+@pytest.mark.slow
 def test_two_numbered_classes_stay_numbers(folder):
     frame = houses().assign(price=lambda x: np.where(x.price > 2e5, 1, -1))
     train(frame, ADAM, target="price", time="sold", epochs=5, save="model.keras", verbose=False)

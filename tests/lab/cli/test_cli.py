@@ -38,6 +38,7 @@ def test_a_mistake_gets_one_line_and_no_traceback(tmp_path, arguments, message):
     assert message in done.stderr and len(done.stderr.splitlines()) == 1 and not done.stdout
 
 
+@pytest.mark.slow
 def test_json_for_a_table_with_a_failing_contender(folder):
     x = np.random.default_rng(0).normal(size=80).round(4)
     pd.DataFrame({"[red]x": x, "y": np.where(x > 0, "up", "down")}).to_csv(

@@ -30,6 +30,7 @@ def assert_like_pasted(problem, optimizers, tuned=None, names=None, epochs=4):
     return contenders, scores
 
 
+@pytest.mark.slow
 def test_nobody_gains_from_how_batch_normalization_is_evaluated():
     problem = Problem(lambda: regressor(layers.BatchNormalization()), (3 + X, Y))
     optimizers = ["schedulefreeadamw", "adamw", "keras.SGD(use_ema=True)"]
@@ -56,6 +57,7 @@ def test_a_keras_optimizer_keeps_its_exclusions():
         parsing.resolve([by_variable])
 
 
+@pytest.mark.slow
 def test_clipping_and_accumulation_belong_to_the_problem():
     def build():
         own = keras.optimizers.Adam(clipnorm=0.01, gradient_accumulation_steps=2)

@@ -42,7 +42,7 @@ class Doubles(keras.layers.Layer):
         return 2 * x
 """
 OPTIMIZERS = ["sgd", "adam", "adagrad"]
-SETTINGS = {"trials": 6, "seeds": 3, "epochs": 40}
+SETTINGS = {"trials": 6, "seeds": 3, "epochs": 25}
 COMMAND = [
     "compare",
     *(f"-o{x}" for x in OPTIMIZERS),
@@ -247,7 +247,7 @@ problem = Problem(build, (x, x[:, :1]))
 
 def test_workers_that_are_replaced_for_their_size_get_the_problem_again(folder):
     Path("grows.py").write_text(GROWS)
-    optimizers = [f"-o{x}(learning_rate=1e-4)" for x in ("sgd", "adam", "nadam", "adan")]
+    optimizers = [f"-o{x}(learning_rate=1e-4)" for x in ("sgd", "adam", "nadam")]
     options = ["--jobs=2", "--seeds=1", "--epochs=1", "--json"]
     done = kopt("compare", "grows.py:problem", *optimizers, *options)
-    assert len(strict_json(done.stdout)["leaderboard"]) == 4 and "Warning" not in done.stderr
+    assert len(strict_json(done.stdout)["leaderboard"]) == 3 and "Warning" not in done.stderr

@@ -63,6 +63,7 @@ def print_of(build=regressor, train=(X, Y), runner=COMPILED, epochs=3, **options
 
 
 @pytest.mark.parametrize("runner", dict.fromkeys([COMPILED, "fit"]))
+@pytest.mark.slow
 def test_all_that_decides_a_result_changes_the_problems_fingerprint(runner, monkeypatch):
     edited = X.copy()
     edited[7, 1] += 1e-3

@@ -16,7 +16,9 @@ import kopt
 
 LABELS = (Y[:, 0] > 0.5).astype("int32")
 EPOCHS = 6
-RUNNERS = dict.fromkeys([COMPILED, "fit"])
+# On PyTorch, all of them run on `fit`, and in a tenth of the time.
+SLOW_FIT = [] if COMPILED == "fit" else [pytest.param("fit", marks=pytest.mark.slow)]
+RUNNERS = [COMPILED, *SLOW_FIT]
 
 
 def on(runner, make=list):
@@ -75,8 +77,17 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("runner", RUNNERS)
-@pytest.mark.parametrize("case", CASES)
+QUICK_CASES = ("class weights", "early stopping")
+PAIRS = {(COMPILED, case) for case in CASES} | {("fit", "a schedule"), ("fit", "an average")}
+
+
+@pytest.mark.parametrize(
+    ("runner", "case"),
+    [
+        pytest.param(*x, marks=[] if x[1] in QUICK_CASES else pytest.mark.slow)
+        for x in sorted(PAIRS)
+    ],
+)
 def test_every_runner_gives_the_result_of_fit_on_the_same_batches(runner, case):
     optimizer, options = CASES[case]
     make = options.get("callbacks", list)
@@ -129,6 +140,7 @@ def test_norms_and_rates_are_measured_and_a_blow_up_leaves_no_trace(runner):
 
 @pytest.mark.parametrize("runner", RUNNERS)
 @pytest.mark.parametrize("optimizer", ["adam", "keras.Adam"])
+@pytest.mark.slow
 def test_a_saved_model_has_its_optimizers_state(folder, runner, optimizer, recwarn):
     problem = tiny(callbacks=on(runner))
     run = train(problem, optimizer, epochs=2, schedule="cosine", save="model.keras")
@@ -139,6 +151,7 @@ def test_a_saved_model_has_its_optimizers_state(folder, runner, optimizer, recwa
 
 
 @pytest.mark.parametrize("runner", RUNNERS)
+@pytest.mark.slow
 def test_mixed_precision_scales_the_loss(runner):
     def losses(policy):
         keras.config.set_dtype_policy(policy)
@@ -275,6 +288,7 @@ class TwoOptimizers(OwnStep):
 
 
 @pytest.mark.skipif(BACKEND == "jax", reason="JAX's `fit` carries one optimizer's state only")
+@pytest.mark.slow
 def test_a_model_with_two_optimizers_is_told_how_to_name_one():
     def build(named):
         model = TwoOptimizers([keras.Input((4,)), layers.Dense(3), layers.Dense(1)])
@@ -310,6 +324,7 @@ def loader(shuffle=True):
     return torch.utils.data.DataLoader(rows, batch_size=30, shuffle=shuffle)
 
 
+@pytest.mark.slow
 def test_a_data_loader_trains_as_in_fit_and_shuffles_by_the_seed():
     result = run_trial(Trainer(Problem(regressor, loader(False), loader(False))))
     keras.utils.set_random_seed(1)

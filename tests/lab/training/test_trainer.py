@@ -162,17 +162,6 @@ def test_shared_pretrained_layers_start_each_trial_as_loaded_and_are_left_so():
     assert run_trial(trainer, seed=1, settings={"learning_rate": 0.1}).score == first.score
 
 
-def test_mixed_precision_scales_the_loss():
-    keras.config.set_dtype_policy("mixed_float16")
-    try:
-        problem = Problem(regressor, (X, Y / 10)).on_one_split()
-        result = run_trial(Trainer(problem), "sgd", epochs=6)
-        assert_like_fit(problem, result, *fit_alike(problem, kopt.SGD(), 32, 6), tolerance=0.01)
-        assert result.curves["grad_norm"][-1] < 10
-    finally:
-        keras.config.set_dtype_policy("float32")
-
-
 @pytest.mark.parametrize(
     "operation",
     [
