@@ -22,6 +22,7 @@ if "XLA_FLAGS" not in os.environ:
     if os.environ["KERAS_BACKEND"] == "jax":
         os.environ["XLA_FLAGS"] += " --xla_cpu_parallel_codegen_split_count=1"
         os.environ["XLA_FLAGS"] += " --xla_llvm_disable_expensive_passes=true"
+        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 # Many of those programs are the same. Each process has its own cache, since JAX doesn't lock it.
 JAX_CACHE = tempfile.TemporaryDirectory()
 os.environ["JAX_COMPILATION_CACHE_DIR"] = JAX_CACHE.name

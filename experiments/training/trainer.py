@@ -26,6 +26,7 @@ from .setup import Setup
 from .training import Row, Training
 
 _CACHED_BYTES = 2**28
+_LAST_SEEDS = (4, 8, 16, 32, 64)
 
 
 def _values(model: keras.Model) -> list[Any]:
@@ -87,16 +88,22 @@ class Trainer:
     def first_values(self, seed: int) -> list[Any]:
         """A seed's weights and random state. They come from a new model, as initializers repeat."""
         if seed not in self._first:
-            # Layers that the builder shares between models must be as they were.
-            self.runner.load(self._first[0])
-            model = self._build(seed)
-            if model is self.model:
-                raise KoptError("`build_model` must build a new model each time that it is called.")
             size = sum(math.prod(x.shape) * 4 for x in self._first[0])
-            if len(self._first) > max(1, min(64, _CACHED_BYTES // max(size, 1))):
+            room = min(_LAST_SEEDS[-1], _CACHED_BYTES // max(size, 1))
+            # Seeding empties TensorFlow's caches, so a race's next seeds are drawn now too.
+            last = next((x for x in _LAST_SEEDS if seed <= x <= room and not self._once), seed)
+            if len(self._first) > room + 1:
                 self._first.popitem()
-            self._first[seed] = _values(model)
+            for each in range(seed, last + 1):
+                self._first[each] = self._drawn(each)
         return self._first[seed]
+
+    def _drawn(self, seed: int) -> list[Any]:
+        # Layers that the builder shares between models must be as they were.
+        self.runner.load(self._first[0])
+        if (model := self._build(seed)) is self.model:
+            raise KoptError("`build_model` must build a new model each time that it is called.")
+        return _values(model)
 
     def _evaluate(self, split: Any, prefix: str) -> Row:
         return {f"{prefix}_{name}": x for name, x in self.runner.evaluate(split).items()}
@@ -189,7 +196,9 @@ class Trainer:
     def _untrained(self, seed: int) -> Row:
         if seed not in self._before:
             train, validation, *_ = self.problem.splits(seed)
-            seed_all(seed)
+            seed_global_generator(seed)
+            if train.is_stream or validation.is_stream:
+                seed_all(seed)
             scores = self._evaluate(train, "train") | self._evaluate(validation, "val")
             if has_diverged(scores):
                 raise KoptError(
