@@ -11,8 +11,10 @@ from .columns import Column
 from .layout import UNNAMED
 
 _PERSON = r"(?i:patient|subject|participant|person|customer|client|user|student|employee)"
-_ID = r"(?i:(^|[\W_])(id|uuid|key|index)$|^id[\W_])|[a-z]I[dD]$"
+_ID = r"(?i:(^|[\W_])(id|uuid)$|^id[\W_])|[a-z]I[dD]$"
 _NAMED_ID = rf"{_ID}|^{_PERSON}[\W_]?(?i:id|no\.?|nr|num|number|code)?$"
+# These also name quantities and categories, so they count only where all values differ.
+_MAYBE_ID = r"(?i)(^|[\W_])(key|index)$"
 _CODE = r"[a-z]{1,8}[-_ ]?\d{3,}|[\da-f-]{16,}"
 _MIN_GROUPS = 10
 
@@ -32,6 +34,8 @@ def is_id(column: Column) -> bool:
     if not _can_be_id(column) or distinct <= max(0.9 * len(known), _MIN_GROUPS):
         return False
     if column.kind == "categorical" or is_named_as_id(column.name):
+        return True
+    if re.search(_MAYBE_ID, column.name):
         return True
     is_rising, span = bool(np.all(np.diff(known) > 0)), float(np.ptp(known))
     if column.name.startswith(UNNAMED):

@@ -13,9 +13,11 @@ from ...errors import KoptError
 
 _SIGNS = "".join(x for x in map(chr, range(0x20D0)) if unicodedata.category(x) == "Sc")
 _CURRENCY = rf"[a-z]{{0,3}}[{_SIGNS}]|usd|eur|gbp|chf|jpy|cny|inr|brl|aud|cad|sek|kr\.?|rs\.?|rp"
-_UNIT = rf"[a-zà-žμ°%{_SIGNS}][a-zà-žμ°/.{_SIGNS}]{{0,7}}[23]?"
+_UNIT = rf"[a-zà-žμ°%{_SIGNS}][a-zà-žμ°/. {_SIGNS}]{{0,20}}[23]?"
 _AMOUNT = rf"^([-+]?)(?:({_CURRENCY}) ?)?([-+]?[\d.,'’ ]*\d[.,]?(?:e[-+]?\d+)?) ?({_UNIT})?$"
 _PLAIN = r"[-+]?[\d.,]+(?:e[-+]?\d+)?|[-+]?inf(?:inity)?"
+_MOST_UNITS = 8
+_WITH_DECIMAL_POINT = ("$", "us$", "usd", "£", "gbp", "₹", "¥")
 BOUND = r"(?:[<>≤≥~]=? ?[-\d.,]+|[\d.,]+ ?\+)(?: ?[a-z]+)?"
 
 
@@ -40,9 +42,12 @@ class Amounts:
             dressed = dressed.str.replace("−", "-").str.replace(r"^\((.*)\)$", r"-\1", regex=True)
             dressed = dressed.str.replace(r"^([\d.,]+)-$", r"-\1", regex=True)
             dressed = dressed[dressed.str.fullmatch(_AMOUNT)]
+            units = dressed.str.replace(_AMOUNT, r"\2\4", regex=True)
+            if units.nunique() > _MOST_UNITS:
+                # These are words, as in an address.
+                dressed, units = dressed[units == ""], units[units == ""]
             self.bare = texts.copy()
             self.bare.loc[dressed.index] = dressed.str.replace(_AMOUNT, r"\1\3", regex=True)
-            units = dressed.str.replace(_AMOUNT, r"\2\4", regex=True)
             self.units = units[units != ""]
         self._fits = {mark: self.bare.str.fullmatch(_pattern(mark)) for mark in ".,"}
         self.is_number = self._fits["."] | self._fits[","]
@@ -69,11 +74,13 @@ class Amounts:
             return self.marks[0]
         is_marked = self.bare.str.contains("[.,]")
         marked = self.bare[is_marked]
-        if known or marked.empty:
+        if known or marked.empty or (self.unit in _WITH_DECIMAL_POINT and "," in marked.iloc[0]):
             return known or "."
         # Whatever writes 950 without decimals wouldn't give all other values exactly three.
         has_whole = self.bare[~is_marked].str.contains("[1-9]").any()
         is_suspect = has_whole and (len(marked) >= 5 or marked.str.endswith("0").any())
+        if self.unit not in _WITH_DECIMAL_POINT and re.fullmatch(_CURRENCY, self.unit or ""):
+            is_suspect = True
         if separator != ";" and "," not in marked.iloc[0] and not is_suspect:
             return "."
         complaint = (

@@ -142,7 +142,8 @@ class Parser:
         if wanted.kind is None and (remark := _why_codes(texts, is_stored_as_text)):
             return distinct.categories(remark)
         if amounts.is_number.all() and amounts.unit is not None and wanted.kind != "date":
-            return self._numeric(distinct, amounts)
+            column = self._numeric(distinct, amounts)
+            return replace(column, remark="stored as text") if is_stored_as_text else column
         if wanted.is_id:
             return distinct.categories()
         return distinct.categories(_refuse_mixed(distinct, amounts, is_date, wanted.kind))

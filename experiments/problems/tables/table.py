@@ -158,7 +158,7 @@ def _why_not(column: Column, target: Column, group: Column | None, options: Opti
 def _as_feature(column: Column, options: Options) -> Column:
     """An ID isn't a quantity."""
     is_id = column.is_whole and leaks.is_named_as_id(column.name)
-    if is_id and column.name not in options.keep and "index" not in column.name.lower():
+    if is_id and column.name not in options.keep:
         return dataclasses.replace(column.as_categories(), remark="an ID, by its name")
     return column
 

@@ -25,6 +25,8 @@ def name_in(cells: Cells, target: str | None) -> str:
             f"The header of {cells.source} seems to be missing: its first row holds values, such "
             f"as {numbers[0]}. Add a row of names above it, and give one as --target."
         )
+    if cells.separator and len(cells.columns) == 1:
+        raise KoptError(f"{cells.source} seems to have one column only. Give its --separator.")
     if target is None:
         raise KoptError(
             "Say which column to predict with --target. "

@@ -96,6 +96,16 @@ def _as_series(cells: Sequence[Any]) -> pd.Series:
     return pd.Series(cells, dtype=TEXT)
 
 
+@contextlib.contextmanager
+def _long_cells() -> Iterator[None]:
+    before = csv.field_size_limit(MAX_BYTES - 1)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(before)
+
+
+@_long_cells()
 def read(path: Path, expected: Collection[str], separator: str | None) -> Cells:
     file = _File(path)
     separator = (

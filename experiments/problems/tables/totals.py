@@ -7,9 +7,10 @@ import pandas as pd
 
 from .columns import Column
 
-_LABEL = (
-    r"(?:(?:grand|sub)[ -]?)?(?:totals?|sum|summe|gesamt|average|mean)\b.{0,20}|.{1,30} total:?"
-)
+_WORD = r"(?:(?:grand|sub)[ -]?)?(?:totals?|sum|summe|gesamt|average|mean)"
+_PLAIN_LABEL = rf"{_WORD}(?: ?\(.*\))? ?:?"
+# One such as "Total Recall" is only believed where the row adds up.
+_LABEL = rf"{_WORD}\b.*|.* total:?"
 _LAST = 3
 
 
@@ -20,7 +21,7 @@ def labelled(columns: dict[str, pd.Series]) -> list[int]:
     for cells in list(columns.values())[:_LAST]:
         for at in range(max(0, count - _LAST), count):
             cell = cells.iloc[at]
-            if isinstance(cell, str) and re.fullmatch(_LABEL, label := cell.strip().lower()):
+            if isinstance(cell, str) and re.fullmatch(_PLAIN_LABEL, label := cell.strip().lower()):
                 above = cells.iloc[: count - _LAST].astype("string").str.strip().str.lower()
                 if not (above == label).any():
                     found.add(at)

@@ -68,6 +68,8 @@ NAN = pytest.approx(np.nan, nan_ok=True)
     ("cells", "options", "expected"),
     [
         (["12.5%", "0.25", "(3%)"], {}, [0.125, 0.25, -0.03]),
+        (["$242,980", "$1,500"], {}, [242980, 1500]),
+        (["90.5 square feet", "70 square feet"], {}, [90.5, 70]),
         (["36 months", "1 month"], {}, [36, 1]),
         (["1.5", "#REF!", "Not available", "None", "n.d."], {}, [1.5, NAN, NAN, NAN, NAN]),
         (["870", "2.400"], {"decimal": ","}, [870, 2400]),
@@ -93,6 +95,7 @@ def test_what_has_one_reading_gets_it(cells, options, expected):
         ([*NUMBERS, *["pending"] * 60], "row 32 has 'pending'"),
         (["50%", "25"], "row 3: '25' stands among percentages"),
         (["1.5", "2.5", "3,5"], "row 4: '3,5' stands among decimal points"),
+        (["R$ 1.870", "R$ 2.401"], "row 2.*is ambiguous"),
         (["870", "2.400"], "row 3: '2.400' is ambiguous.*--decimal"),
         (["21-11-30", "22-01-15"], "row 2.*--dates year-first"),
         (["3.1.10", "3.11.12"], "row 2.*--categorical"),

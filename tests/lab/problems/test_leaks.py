@@ -39,6 +39,14 @@ def test_a_repeating_id_groups_the_rows_and_the_notes_say_so(name):
     assert not is_apart(frame[name], problems.load(frame, target="ill", keep=name))
 
 
+def test_an_index_that_is_measured_and_a_title_with_total_in_it_are_data():
+    frame = visits().rename(columns={"id": "heat_index"})
+    frame["film"] = [*["Up", "Heat"] * 149, "Up", "Total Recall"]
+    table = problems.load(frame, target="ill").table
+    assert table.groups is None and len(table.target.values) == 300
+    assert {x.name: x.kind for x in table.features}["heat_index"] == "numeric"
+
+
 def test_a_given_group_and_identical_rows_both_stay_together():
     frame = visits().drop(columns="id")
     frame = pd.concat([frame, frame[:80]], ignore_index=True)
