@@ -2,13 +2,17 @@
 
 python benchmarks/suite.py run [PROBLEM]... --data-dir DIR     in a folder for its MLflow store
 python benchmarks/suite.py table                               in the same folder
+python benchmarks/suite.py times --data-dir DIR                likewise
 python benchmarks/suite.py mnist1d
 """
 
 import argparse
+import collections
 import functools
+import itertools
 import math
 from pathlib import Path
+from typing import Any
 
 from kopt.experiments.cli import quiet
 
@@ -44,7 +48,7 @@ def run(names: list[str], data_dir: Path | None) -> None:
 
 
 def table() -> None:
-    store, losses, times = Client(), [], []
+    store, losses = Client(), []
     styles = {"best": "**{:.3g}**", "tied": "{:.3g} =", "undecided": "{:.3g}", "worse": "{:.3g} ✗"}
     for experiment, study in archive.latest(store, problems.BUILT_IN):
         curves = functools.partial(archive.with_curves, store)
@@ -59,12 +63,29 @@ def table() -> None:
         losses.append(
             [study.problem, *cells, replicates, "" if math.isnan(score) else f"{score:.1%}"]
         )
-        target = standings["adam"].curves("val_loss").mean(0)[-1]
-        adams, *seconds = (standings[x].cost_to(target, "train_seconds") for x in ["adam", *TIMED])
-        ratios = ["never" if math.isnan(x) else f"{x / adams:.1f}" for x in seconds]
-        times.append([study.problem, *ratios])
     print_table(["problem", *OPTIMIZERS, "best's replicates", "best's test accuracy"], losses)
-    print_table(["time over Adam's", *TIMED], times)
+
+
+def times(data_dir: Path | None, replicates: int = 3) -> None:
+    """Each contender's best setting again, taking turns."""
+    store, rows = Client(), []
+    for experiment, study in archive.latest(store, problems.BUILT_IN):
+        found = Comparison(study, archive.runs_of(store, experiment, study))
+        tuned = {x.entry.name: x.setting.tuned for x in found.standings}
+        problem = problems.load(study.problem, data_dir if "fashion" in study.problem else None)
+        trainer, runs = Trainer(problem), collections.defaultdict(list)
+        contenders = line_up(problem, ["adam", *TIMED], None, None, study.epochs)
+        for seed, x in itertools.product(range(1, replicates + 1), contenders):
+            runs[x.name].append(trainer.run(x, Trial("race", seed, tuned[x.name])).curves)
+        target = np.mean([x["val_loss"][-1] for x in runs["adam"]])
+        adams, *seconds = (seconds_to(target, own) for own in runs.values())
+        rows.append([study.problem, *(f"{x / adams:.1f}" if x else "never" for x in seconds)])
+    print_table(["time over Adam's", *TIMED], rows)
+
+
+def seconds_to(target: float, curves: list[Any]) -> float:
+    reached = np.flatnonzero(np.mean([x["val_loss"] for x in curves], axis=0) <= target * 1.0001)
+    return np.median([x["train_seconds"][reached[0]] for x in curves]) if len(reached) else 0.0
 
 
 def published_accuracy(kind: str, seeds: int = 5) -> list[float]:
@@ -92,11 +113,13 @@ def reproduce() -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["run", "table", "mnist1d"])
+    parser.add_argument("what", choices=["run", "table", "times", "mnist1d"])
     parser.add_argument("problems", nargs="*")
     parser.add_argument("--data-dir", type=Path)
     arguments = parser.parse_args()
     if arguments.what == "run":
         run(arguments.problems, arguments.data_dir)
+    elif arguments.what == "times":
+        times(arguments.data_dir)
     else:
         {"table": table, "mnist1d": reproduce}[arguments.what]()

@@ -14,8 +14,12 @@ ODD_SEED = 104_729
 """For fingerprints. Under seed 0, a global generator looks just like one fixed at 0."""
 
 
-def seed_all(seed: int) -> None:
-    keras.utils.set_random_seed(seed)
+def seed_all(seed: int, with_tensorflow: bool = True) -> None:
+    """Seeding TensorFlow empties its caches, after which it compiles much of each step again."""
+    if with_tensorflow:
+        keras.utils.set_random_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
     seed_global_generator(seed)
     # A `DataLoader` shuffles with PyTorch's generator, whatever the backend.
     if torch := sys.modules.get("torch"):
@@ -38,7 +42,7 @@ def untouched_random_state() -> Iterator[None]:
 def untouched_tensorflow_seed() -> Iterator[None]:
     """Left set, it would give the user's own `tf.data` stream the same noise in every epoch.
 
-    Setting it empties TensorFlow's caches, so this goes around a whole study, and not each trial.
+    This goes around a whole study, since setting it for each trial would be slow.
     """
     tf = sys.modules.get("tensorflow")
     before = tf.compat.v1.get_seed(None)[0] if tf else None

@@ -26,7 +26,6 @@ from .setup import Setup
 from .training import Row, Training
 
 _CACHED_BYTES = 2**28
-_LAST_SEEDS = (4, 8, 16, 32, 64)
 
 
 def _values(model: keras.Model) -> list[Any]:
@@ -63,8 +62,8 @@ class Trainer:
         if reason:
             self._facts["runner.reason"] = reason
 
-    def _build(self, seed: int) -> keras.Model:
-        seed_all(seed)
+    def _build(self, seed: int, with_tensorflow: bool = True) -> keras.Model:
+        seed_all(seed, with_tensorflow)
         if self.problem.numbering is None:
             self.problem.numbering = numbering()
         try:
@@ -88,20 +87,23 @@ class Trainer:
     def first_values(self, seed: int) -> list[Any]:
         """A seed's weights and random state. They come from a new model, as initializers repeat."""
         if seed not in self._first:
-            size = sum(math.prod(x.shape) * 4 for x in self._first[0])
-            room = min(_LAST_SEEDS[-1], _CACHED_BYTES // max(size, 1))
-            # Seeding empties TensorFlow's caches, so a race's next seeds are drawn now too.
-            last = next((x for x in _LAST_SEEDS if seed <= x <= room and not self._once), seed)
-            if len(self._first) > room + 1:
+            values = self._drawn(seed, self._draws_from_tensorflow)
+            size = sum(math.prod(x.shape) * 4 for x in values)
+            if len(self._first) > max(1, min(64, _CACHED_BYTES // max(size, 1))):
                 self._first.popitem()
-            for each in range(seed, last + 1):
-                self._first[each] = self._drawn(each)
+            self._first[seed] = values
         return self._first[seed]
 
-    def _drawn(self, seed: int) -> list[Any]:
+    @functools.cached_property
+    def _draws_from_tensorflow(self) -> bool:
+        """Keras's own initializers don't, and then TensorFlow can be spared a new seed."""
+        pairs = zip(self._drawn(0, with_tensorflow=False), self._first[0], strict=True)
+        return not all(ops.all(ops.equal(a, b)) for a, b in pairs)
+
+    def _drawn(self, seed: int, with_tensorflow: bool) -> list[Any]:
         # Layers that the builder shares between models must be as they were.
         self.runner.load(self._first[0])
-        if (model := self._build(seed)) is self.model:
+        if (model := self._build(seed, with_tensorflow)) is self.model:
             raise KoptError("`build_model` must build a new model each time that it is called.")
         return _values(model)
 
@@ -196,9 +198,7 @@ class Trainer:
     def _untrained(self, seed: int) -> Row:
         if seed not in self._before:
             train, validation, *_ = self.problem.splits(seed)
-            seed_global_generator(seed)
-            if train.is_stream or validation.is_stream:
-                seed_all(seed)
+            seed_all(seed, with_tensorflow=train.is_stream or validation.is_stream)
             scores = self._evaluate(train, "train") | self._evaluate(validation, "val")
             if has_diverged(scores):
                 raise KoptError(

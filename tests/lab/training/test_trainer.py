@@ -130,6 +130,17 @@ def test_another_threads_random_numbers_leave_a_seeds_weights_alone():
     assert all(map(np.array_equal, calm, busy))
 
 
+def test_an_initializer_that_draws_from_tensorflow_follows_the_seed():
+    def build():
+        return regressor(
+            layers.Dense(8, kernel_initializer=lambda shape, dtype: tf.random.normal(shape))
+        )
+
+    early, late = Trainer(tiny(build)), Trainer(tiny(build))
+    late.first_values(2)
+    assert all(map(np.array_equal, early.first_values(1), late.first_values(1)))
+
+
 def test_the_states_size_is_measured():
     assert run_trial(Trainer(tiny())).summary["state_bytes"] == pytest.approx(2 * 4 * 49, abs=100)
 
