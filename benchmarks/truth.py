@@ -75,16 +75,12 @@ def build(name: str, file: Path) -> None:
         found = []
         for splits, seed in columns:
             first = trainer.first_values(seed)
-            training, _ = trainer.runner.start(
-                contender, Trial("race", seed, tuned), splits.train, False
-            )
+            training, _ = trainer.runner.start(contender, Trial("race", seed, tuned), splits.train)
             trainer.runner.load(first)
-            is_finite = all(
-                math.isfinite(epoch()["update_norm"]) for epoch in training.epochs(seed)
-            )
-            with training.weights_to_use(keep=True):
-                loss = trainer.runner.evaluate(splits.validation)["loss"]
-            found.append(loss if is_finite and math.isfinite(loss) else math.inf)
+            trainer.runner.fit(training, seed, None, [])
+            loss = trainer.runner.evaluate(splits.validation)["loss"]
+            is_finite = math.isfinite(loss) and math.isfinite(training.measured["update_norm"])
+            found.append(loss if is_finite else math.inf)
         return found
 
     about, arrays, best = {}, {}, []

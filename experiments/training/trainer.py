@@ -19,7 +19,7 @@ from ..files import replacing
 from ..problems import callbacks
 from ..problems.problem import Problem
 from ..records import Result, Trial, has_diverged, metric_name
-from ..seeding import private_layer_seeds, seed_all, untouched_random_state
+from ..seeding import ODD_SEED, private_layer_seeds, seed_all, untouched_random_state
 from . import choice, metrics, probes
 from .recorder import Recorder
 from .setup import Setup
@@ -97,6 +97,7 @@ class Trainer:
     @functools.cached_property
     def _draws_from_tensorflow(self) -> bool:
         """Keras's own initializers don't, and then TensorFlow can be spared a new seed."""
+        seed_all(ODD_SEED)
         pairs = zip(self._drawn(0, with_tensorflow=False), self._first[0], strict=True)
         return not all(ops.all(ops.equal(a, b)) for a, b in pairs)
 
