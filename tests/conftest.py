@@ -18,11 +18,11 @@ hypothesis.settings.load_profile("seeded")
 # The tests compile thousands of tiny programs, and run each a few times, in parallel processes.
 # `make references` sets XLA_FLAGS to nothing, which leaves XLA as users have it.
 if "XLA_FLAGS" not in os.environ:
-    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+    flags = ["backend_optimization_level=0", "llvm_disable_expensive_passes=true"]
+    flags.append("cpu_parallel_codegen_split_count=1")
     if os.environ["KERAS_BACKEND"] == "jax":
-        os.environ["XLA_FLAGS"] += " --xla_cpu_parallel_codegen_split_count=1"
-        os.environ["XLA_FLAGS"] += " --xla_llvm_disable_expensive_passes=true"
-        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+        flags.append("cpu_use_fusion_emitters=false")
+    os.environ["XLA_FLAGS"] = " ".join(f"--xla_{flag}" for flag in flags)
 # Many of those programs are the same. Each process has its own cache, since JAX doesn't lock it.
 JAX_CACHE = tempfile.TemporaryDirectory()
 os.environ["JAX_COMPILATION_CACHE_DIR"] = JAX_CACHE.name

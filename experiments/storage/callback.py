@@ -35,6 +35,11 @@ class _Listener(probes.GradientProbe):
     def __call__(self, *arguments: Any) -> Any:
         return self._step(*arguments)
 
+    def suits(self, model: keras.Model, period: int) -> bool:
+        """Whether a later `fit` can use it as it is."""
+        is_same = model.train_function is self.original and model.optimizer is self._outer
+        return is_same and period == self._period and bool(self._is_due())
+
     def _count(self, batch: Any) -> Any:
         first = next(x for x in keras.tree.flatten(batch) if x is not None)
         size = ops.cast(ops.shape(first)[0], "float32")
@@ -67,6 +72,7 @@ class TrackingCallback(keras.callbacks.Callback):
         self.experiment, self.tracking_uri, self.seed = experiment, tracking_uri, seed
         self.run_id: str | None = None
         self._close: Any = None
+        self._listener: _Listener
         self._epoch_start: float | None = None
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -80,7 +86,10 @@ class TrackingCallback(keras.callbacks.Callback):
         # After a `fit` that raised, the model still has the last listener.
         if isinstance(model.train_function, _Listener):
             model.train_function = model.train_function.original
-        self._listener = model.train_function = _Listener(model, self.params.get("steps") or 100)
+        period = self.params.get("steps") or 100
+        if not (hasattr(self, "_listener") and self._listener.suits(model, period)):
+            self._listener = _Listener(model, period)
+        model.train_function = self._listener
 
     def _open_run(self, name: str) -> None:
         if self._close:

@@ -50,9 +50,9 @@ def test_two_fits_continue_the_active_run(folder):
     mlflow.set_tracking_uri(f"sqlite:///{folder}/mlflow.db")
     try:
         with mlflow.start_run(experiment_id="0") as run:
-            for rate in (0.1, 0.05):
+            for rate, callback in zip((0.1, 0.05), [TrackingCallback()] * 2, strict=True):
                 model.optimizer.learning_rate = rate
-                model.fit(X, Y, batch_size=100, epochs=2, verbose=0, callbacks=[TrackingCallback()])
+                model.fit(X, Y, batch_size=100, epochs=2, verbose=0, callbacks=[callback])
             assert client().get_run(run.info.run_id).info.status == "RUNNING"
     finally:
         mlflow.set_tracking_uri(None)
