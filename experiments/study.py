@@ -4,10 +4,10 @@ import contextlib
 import dataclasses
 import datetime
 import functools
+import time as clock
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from time import monotonic
 from typing import Any
 
 import pandas as pd
@@ -116,7 +116,7 @@ def compare(
         KeyboardInterrupt: After Ctrl-C, with the standing so far as its `comparison`.
     """
     table = table_options.among(locals())
-    began, allowed = monotonic(), budgets.seconds_of(budget)
+    began, allowed = clock.monotonic(), budgets.seconds_of(budget)
     trials = whole_number("trials", trials, 1, 10_000)
     seeds = None if seeds is None else whole_number("seeds", seeds, 1, 1000)
     if whole_number("jobs", jobs, 1, 256) > 1 and scheduler:

@@ -1,8 +1,8 @@
 """The subcommands that train a model or use one."""
 
 import functools
+import time as clock
 from pathlib import Path
-from time import monotonic
 from typing import Annotated
 
 import typer
@@ -75,7 +75,7 @@ def compare(
     as_json: options.AsJson = False,
 ) -> None:
     """Tune each optimizer alike, and say which is best."""
-    began, allowed = monotonic(), budgets.seconds_of(budget)
+    began, allowed = clock.monotonic(), budgets.seconds_of(budget)
     was_interrupted = False
     if jobs > 1:
         share_gpus()
@@ -91,7 +91,7 @@ def compare(
             optimizer or "default",
             metric=metric,
             # Starting up has used some of it.
-            budget=budget and f"{max(0.1, allowed - (monotonic() - began)):f}",
+            budget=budget and f"{max(0.1, allowed - (clock.monotonic() - began)):f}",
             trials=trials,
             seeds=seeds,
             epochs=epochs,
