@@ -29,7 +29,8 @@ class _Listener(probes.GradientProbe):
     def __init__(self, model: keras.Model, period: int) -> None:
         super().__init__(model.optimizer, period)
         self.original = model.train_function
-        self._send_size, self.batch_size = backend.side_channel()
+        self._send_size, self._read_size = backend.side_channel()
+        self._longest = 0
         self._step = self.around(new_train_function(model, self._count))
 
     def __call__(self, *arguments: Any) -> Any:
@@ -40,10 +41,16 @@ class _Listener(probes.GradientProbe):
         is_same = model.train_function is self.original and model.optimizer is self._outer
         return is_same and period == self._period and bool(self._is_due())
 
+    def batch_size(self) -> float:
+        return self._longest or self._read_size()
+
     def _count(self, batch: Any) -> Any:
         first = next(x for x in keras.tree.flatten(batch) if x is not None)
-        size = ops.cast(ops.shape(first)[0], "float32")
-        backend.once_for_replicas(self._note_size, [size])
+        if backend.name == "jax":
+            # It traces each length anew, and shows the optimizer's count only inside `apply`.
+            self._longest = max(self._longest, first.shape[0])
+        else:
+            backend.once_for_replicas(self._note_size, [ops.cast(ops.shape(first)[0], "float32")])
         return batch
 
     def _note_size(self, sizes: Callable[[], list[Any]]) -> None:
