@@ -42,7 +42,8 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("requirement", [wheel, pytest.param(git_url, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("requirement", [wheel, git_url])
 def test_it_installs_and_compares_outside_the_checkout(requirement, tmp_path, folder):
     source, environment = tmp_path / "source", tmp_path / "environment"
     source.mkdir()

@@ -75,6 +75,7 @@ def several():
         (several, "your MultiOptimizer"),
     ],
 )
+@pytest.mark.slow
 def test_the_users_optimizer_runs_untouched(optimizer, label):
     problem = tiny(lambda: regressor(optimizer=optimizer()), batch_size=100)
     trainer, (train, validation, *_) = Trainer(problem), problem.splits(1)
@@ -116,6 +117,7 @@ def test_metrics_keep_their_names_and_have_their_directions():
         metrics.objective("spread", found)
 
 
+@pytest.mark.slow
 def test_a_metric_decides_and_a_given_validation_set_is_named(folder):
     problem = Problem(classifier, (X[:300], Y[:300] > 0), (X[300:], Y[300:] > 0), name="tiny")
     result = compare(problem, ["adam", "sgd"], metric="auc", **QUICK)

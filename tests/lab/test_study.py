@@ -121,6 +121,7 @@ def test_only_what_is_missing_is_run(folder, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_where_kopt_cannot_tell_it_reuses_nothing(folder):
     def in_python(x):
         return tf.ensure_shape(tf.py_function(tf.tanh, [x], "float32"), (None, 8))
@@ -132,6 +133,7 @@ def test_where_kopt_cannot_tell_it_reuses_nothing(folder):
         assert len(logged()) == total
 
 
+@pytest.mark.slow
 def test_a_shuffled_stream_resumes_until_its_contents_change(folder):
     x = X.copy()
 

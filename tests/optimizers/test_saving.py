@@ -127,6 +127,7 @@ def test_tensorflow_checkpoints_hold_the_state(tmp_path):
 
 
 @tensorflow_only
+@pytest.mark.slow
 def test_every_optimizer_resumes_from_an_mlflow_model(tmp_path):
     import mlflow
 

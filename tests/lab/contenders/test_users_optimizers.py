@@ -83,6 +83,7 @@ def split_rates(learning_rate):
     return keras.optimizers.MultiOptimizer(routes)
 
 
+@pytest.mark.slow
 def test_a_function_is_tuned_through_its_rate_and_scheduled_if_it_passes_that_on():
     contenders, _ = assert_like_pasted(tiny(), [plain, split_rates], {"learning_rate": 0.03})
     assert [x.schedule for x in contenders] == ["warmup-cosine", "constant"]
@@ -91,6 +92,7 @@ def test_a_function_is_tuned_through_its_rate_and_scheduled_if_it_passes_that_on
     ] * 2
 
 
+@pytest.mark.slow
 def test_a_multi_optimizer_and_a_function_without_a_rate_run_as_they_are():
     def fixed():
         return keras.optimizers.SGD(0.1)

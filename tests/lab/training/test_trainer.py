@@ -59,6 +59,7 @@ def assert_like_fit(problem, result, model, train_losses, tolerance=1e-4):
 @pytest.mark.parametrize(
     ("batch_size", "schedule"), [(32, "warmup-cosine"), ("full", "constant"), (1, "step")]
 )
+@pytest.mark.slow
 def test_it_ends_with_the_weights_of_fit_and_the_saved_model_resumes(folder, batch_size, schedule):
     problem = tiny(
         lambda: regressor(layers.BatchNormalization()) if batch_size != 1 else regressor()
@@ -84,6 +85,7 @@ def test_it_ends_with_the_weights_of_fit_and_the_saved_model_resumes(folder, bat
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "keras.Adam", "schedulefreeadamw"])
+@pytest.mark.slow
 def test_a_trial_depends_on_its_seed_and_not_on_earlier_trials(optimizer):
     problem = tiny(lambda: regressor(layers.BatchNormalization(), layers.Dropout(0.5)))
     wanted = {"learning_rate": 0.02, "beta_1": 0.8}
@@ -99,6 +101,7 @@ def test_a_trial_depends_on_its_seed_and_not_on_earlier_trials(optimizer):
 
 
 @pytest.mark.parametrize("groups", [None, np.arange(100) ** 2 // 400])
+@pytest.mark.slow
 def test_each_replicate_trains_on_its_own_split_as_fit_does_without_compiling_again(groups):
     problem, compilations = lab.tiny(groups=groups), []
     trainer, sizes = Trainer(problem), set()
@@ -112,6 +115,7 @@ def test_each_replicate_trains_on_its_own_split_as_fit_does_without_compiling_ag
     assert compilations == [True] * 2 + [False] * 4 and (len(sizes) > 1) == (groups is not None)
 
 
+@pytest.mark.slow
 def test_a_keras_optimizer_is_not_handed_to_xla_for_each_point_of_a_wide_search():
     trainer = Trainer(tiny())
     (contender,) = line_up(trainer.problem, "keras.Adam", None, "constant", 2)
@@ -180,6 +184,7 @@ def test_shared_pretrained_layers_start_each_trial_as_loaded_and_are_left_so():
         lambda x: x + tf.random.normal(tf.shape(x)),
     ],
 )
+@pytest.mark.slow
 def test_layers_that_xla_cannot_run_get_a_graph_and_stay_reproducible(operation):
     trainer = Trainer(tiny(lambda: regressor(layers.Lambda(operation, output_shape=(8,)))))
     first, _, again = (run_trial(trainer, seed=seed) for seed in (1, 2, 1))
