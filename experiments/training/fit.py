@@ -20,7 +20,7 @@ from ..problems.splits import Arrays, as_fit_gives
 from ..problems.streams import is_tf_data
 from ..records import Trial
 from ..seeding import seed_all
-from . import contents
+from . import contents, probes
 from .fit_inputs import Batches, Meter, Shuffler
 from .recorder import check_reports_loss
 from .runner import Runner
@@ -92,7 +92,7 @@ class FitRunner(Runner):
         super().__init__(setup)
         train, rows = setup.problem.train, 2 * setup.replicas
         sample = train.first_batch() if train.is_stream else train.map(lambda x: x[:rows])
-        first = [ops.copy(ops.stop_gradient(v)) for v in self.variables]
+        first = probes.copies(self.variables)
         setup.use(Watcher(self.model))
         try:
             # It builds the model's loss and metrics.

@@ -10,6 +10,7 @@ import numpy as np
 from keras import ops
 
 from ..problems.splits import Arrays
+from . import probes
 from .training import Training
 
 
@@ -47,7 +48,7 @@ class Meter(keras.callbacks.Callback):
         self._training = training
 
     def _note_weights(self) -> None:
-        self._before = [ops.copy(ops.stop_gradient(v)) for v in self.model.trainable_variables]
+        self._before = probes.copies(self.model.trainable_variables)
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._note_weights()

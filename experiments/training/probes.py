@@ -21,6 +21,11 @@ def state_bytes(optimizer: Any) -> int:
     return sum(math.prod(v.shape) * np.dtype(v.dtype).itemsize for v in optimizer.variables)
 
 
+def copies(variables: Sequence[Any]) -> list[Any]:
+    """Their present values, which later steps leave alone."""
+    return [ops.copy(ops.stop_gradient(v)) for v in variables]
+
+
 def length(tensors: Sequence[Any]) -> Any:
     """The norm of several tensors together."""
     squares = [ops.sum(ops.square(ops.cast(x, "float32"))) for x in tensors]

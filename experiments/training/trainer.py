@@ -29,8 +29,7 @@ _CACHED_BYTES = 2**28
 
 
 def _values(model: keras.Model) -> list[Any]:
-    variables = model.trainable_variables + model.non_trainable_variables
-    return [ops.copy(ops.stop_gradient(v)) for v in variables]
+    return probes.copies(model.trainable_variables + model.non_trainable_variables)
 
 
 class Trainer:

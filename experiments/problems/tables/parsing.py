@@ -215,10 +215,8 @@ def _refuse_mixed(
     is_number = amounts.is_number & ~texts.index.isin(_odd_units(amounts))
     for what, fits, near in (
         ("dates", is_date, is_date),
-        ("numbers", is_number, amounts.is_number),
+        ("numbers", is_number, amounts.is_number | is_bound),
     ):
-        if what == "numbers":
-            near = near | is_bound
         is_many = near.sum() > _FEW and (near.mean() > 0.5 or distinct.share(near) > 0.5)
         is_open_ended = what == "numbers" and is_bound.any() and distinct.share(fits) > 0.5
         is_required = kind == {"dates": "date", "numbers": "numeric"}[what]
