@@ -2,6 +2,7 @@ import gc
 import os
 import shutil
 import tempfile
+from importlib.metadata import version
 
 import hypothesis
 import pytest
@@ -11,6 +12,9 @@ os.environ["MLFLOW_MODEL_CATALOG_URI"] = ""
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")
+# The tests' processes share a GPU, if there is one.
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
@@ -20,7 +24,8 @@ hypothesis.settings.load_profile("seeded")
 if "XLA_FLAGS" not in os.environ:
     flags = ["backend_optimization_level=0", "llvm_disable_expensive_passes=true"]
     flags.append("cpu_parallel_codegen_split_count=1")
-    if os.environ["KERAS_BACKEND"] == "jax":
+    # XLA aborts on a flag that it doesn't know, and later versions lack this one.
+    if os.environ["KERAS_BACKEND"] == "jax" and version("jaxlib").startswith("0.10."):
         flags.append("cpu_use_fusion_emitters=false")
     os.environ["XLA_FLAGS"] = " ".join(f"--xla_{flag}" for flag in flags)
 # Many of those programs are the same. Each process has its own cache, since JAX doesn't lock it.

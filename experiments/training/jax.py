@@ -181,7 +181,7 @@ class JaxRunner(CompiledRunner):
         super().__init__(setup)
         model, watcher = self.model, Watcher(self.model)
         setup.use(watcher)
-        sample = setup.problem.train.map(lambda x: x[:2])
+        sample = setup.problem.train.map(lambda x: jnp.asarray(x[:2]))
         weights = [model.trainable_variables, model.non_trainable_variables]
         try:
             build_metrics(model, as_fit_gives(sample))

@@ -40,7 +40,7 @@ def run(optimizer, mode, shapes=((4, 4), (3, 3), (4, 4)), steps=3):
         grads = [harness.sixty_fourths(number + 9, *x) for x in shapes]
         given = [ops.convert_to_tensor(g.copy()) for g in grads]
         step(given)
-        assert all(map(np.array_equal, given, grads))
+        assert all(map(np.array_equal, map(ops.convert_to_numpy, given), grads))
     return np.concatenate([v.numpy().ravel() for v in [*weights, *optimizer.variables]])
 
 
