@@ -42,17 +42,29 @@ class _SettingsVariable(keras.Variable):
 def new_variable(
     name: str, value: Tensor, like: Variable = None, kind: type = _StateVariable
 ) -> Variable:
-    """An optimizer's variable, sharded like a weight of the same shape."""
-    same_shape = like is not None and tuple(like.shape) == tuple(value.shape)
+    """An optimizer's variable, sharded like its weight, or replicated if it has another shape."""
+    layout = None
+    if like is not None and tuple(like.shape) == tuple(value.shape):
+        layout = getattr(like, "_layout", None)
+    elif distribution := keras.distribution.distribution():
+        # Given none, it would take the layout of any pattern that matches its weight's name.
+        layout = keras.distribution.TensorLayout(
+            [None] * len(value.shape), distribution.device_mesh
+        )
     return kind(
         lambda shape, dtype: ops.copy(value),
         tuple(value.shape),
         dtype_of(value),
         trainable=False,
         aggregation="only_first_replica",
-        layout=getattr(like, "_layout", None) if same_shape else None,
+        layout=layout,
         name=name,
     )
+
+
+def is_on_mesh(variable: Variable) -> bool:
+    """Whether a `keras.distribution` has laid it out over devices."""
+    return getattr(variable, "_layout", None) is not None
 
 
 def settings_variable(name: str, source: Callable[[], Tensor]) -> Variable:

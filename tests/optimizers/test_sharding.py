@@ -35,7 +35,7 @@ def test_a_sharded_model_trains_as_a_whole_one_does():
 if __name__ == "__main__":
     mesh = distribution.DeviceMesh((1, 2), ["batch", "model"], distribution.list_devices("cpu"))
     layout = distribution.LayoutMap(mesh)
-    layout["wide.*kernel"] = (None, "model")
+    layout[".*wide.*kernel.*"] = (None, "model")
     for optimizer in (
         lambda: kopt.Shampoo(precondition_frequency=2, matrix_epsilon=0.01),
         lambda: kopt.Muon(kopt.schedules.Linear(0.01)),
