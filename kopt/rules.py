@@ -42,7 +42,8 @@ class Hyperparameters:
     def __init__(
         self, numbers: dict[str, Any], count: Tensor, plan: Hashable, decays: bool, shared: State
     ):
-        vars(self).update(numbers)
+        for name, value in numbers.items():
+            setattr(self, name, value)
         self._count = count
         self.plan: Any = plan
         self.decays = decays

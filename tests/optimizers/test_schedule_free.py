@@ -137,7 +137,10 @@ def test_batch_normalization_is_measured_at_the_averaged_weights(feed):
     network.fit(epochs=2, verbose=0, **FEEDS[feed]())
     hidden, norm = ops.convert_to_numpy(network.layers[0](X)), network.layers[1]
     np.testing.assert_allclose(norm.moving_mean.numpy(), hidden.mean(0), atol=1e-4)
-    np.testing.assert_allclose(norm.moving_variance.numpy(), hidden.var(0), rtol=0.15)
+    # Training normalizes each batch by itself, so it is the mean of the batches' variances.
+    count = {"frame": 2, "generator": 1}.get(feed, 4)
+    within = np.mean([hidden[i::count].var(0) for i in range(count)], axis=0)
+    np.testing.assert_allclose(norm.moving_variance.numpy(), within, rtol=1e-3)
     assert norm.momentum == 0.99
 
 
@@ -163,5 +166,5 @@ def test_so_is_pytorchs_batch_normalization():
     network = normalized(lambda: layers.TorchModuleWrapper(module, output_shape=(None, 4)))
     network.fit(X, X[:, :1], epochs=2, verbose=0)
     hidden = ops.convert_to_numpy(network.layers[0](X))
-    np.testing.assert_allclose(module.running_mean, hidden.mean(0), atol=1e-4)
+    np.testing.assert_allclose(module.running_mean.cpu(), hidden.mean(0), atol=1e-4)
     assert module.momentum == 0.1

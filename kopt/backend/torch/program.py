@@ -43,6 +43,13 @@ def foreach(name: str, keyword: str = "") -> Callable[..., Any]:
     return run
 
 
+def clamped(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """To ±1. A CPU pays for each pass over the numbers, and a GPU for each call."""
+    if tensors[0].is_cpu:
+        return [x.clamp(-1, 1) for x in tensors]
+    return list(torch._foreach_clamp_max(torch._foreach_clamp_min(tensors, -1), 1))
+
+
 COUNT = 0
 """The slot that holds the number of variables in the piece."""
 ADD, MUL, DIV = foreach("add", "alpha"), foreach("mul"), foreach("div")

@@ -15,7 +15,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from .program import ADD, COUNT, DIV, MUL, Instruction, Program, foreach
+from .program import ADD, COUNT, DIV, MUL, Instruction, Program, clamped, foreach
 
 _ON_SCALARS: dict[str, Callable[..., Any]] = {
     **{x: getattr(operator, x) for x in ("add", "sub", "mul", "neg", "pow", "abs")},
@@ -182,7 +182,7 @@ class Recorder(TorchDispatchMode):
 
     def _keeping_nan(self, x: Any, y: Any) -> Scaled:
         """y, with x's NaNs, as in Keras's `sign`. `isnan` and `where` take far longer."""
-        finite = self._emit(lambda batch: [own.clamp(-1, 1) for own in batch], self._plain(x))
+        finite = self._emit(clamped, self._plain(x))
         zero = self._constant(0.0).slot
         return self._emit(ADD, self._plain(y), finite.slot, zero, in_place=foreach("add_", "alpha"))
 
