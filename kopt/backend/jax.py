@@ -1,11 +1,14 @@
 import contextlib
 import functools
+import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import keras
+import numpy as np
+from jax import numpy as jnp
 
 from .base import Backend, Function, Graph, Tensor, Variable
 
@@ -26,9 +29,36 @@ def _operations(jaxpr: Any) -> Iterator[tuple[bool, list[int], list[int]]]:
         yield from ((False, [id(a)], [id(b)]) for a, b in zip(called.outvars, outputs, strict=True))
 
 
+@functools.partial(jax.jit, static_argnums=1)
+def _pack(tensors: list[Tensor], width: int) -> Tensor:
+    return jnp.vstack(
+        [jnp.pad(x.ravel(), (0, -x.size % width)).reshape(-1, width) for x in tensors]
+    )
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _unpack(matrix: Tensor, shapes: tuple[tuple[int, ...], ...]) -> list[Tensor]:
+    sizes = [*map(math.prod, shapes)]
+    ends = np.cumsum([math.ceil(size / matrix.shape[1]) for size in sizes])
+    parts = zip(jnp.split(matrix, ends[:-1]), sizes, shapes, strict=True)
+    return [rows.ravel()[:size].reshape(shape) for rows, size, shape in parts]
+
+
 class Jax(Backend):
+    packs = True
+
     def device_name(self) -> str:
         return jax.devices()[0].device_kind
+
+    def pack(self, tensors: Sequence[Tensor], width: int) -> Tensor:
+        return _pack(list(tensors), width)
+
+    def unpack(self, matrix: Tensor, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
+        return _unpack(matrix, tuple(shapes))
+
+    def rehearse(self, function: Function, tensors: Any) -> None:
+        # Run op by op, each operation would be compiled.
+        jax.eval_shape(function, tensors)
 
     def is_in_xla(self) -> bool:
         return not jax.config.jax_disable_jit
@@ -41,13 +71,13 @@ class Jax(Backend):
         first = dict(zip(first, self.settled([*first.values()]), strict=True))
         # A zero that can't be known before the first are.
         corners = [abs(own[(0,) * own.ndim]).astype(x.dtype) for own in first.values()]
-        return first, x + jax.numpy.minimum(sum(corners), 0), others
+        return first, x + jnp.minimum(sum(corners), 0), others
 
     def settled(self, tensors: list[Tensor]) -> list[Tensor]:
         if jax.default_backend() != "cpu":
             return jax.lax.optimization_barrier(tensors)
         # There JAX's XLA drops a barrier before it fuses, but it never repeats a division.
-        return [x / jax.numpy.where(x == x, 1, x) if x.dtype.kind == "f" else x for x in tensors]
+        return [x / jnp.where(x == x, 1, x) if x.dtype.kind == "f" else x for x in tensors]
 
     def bitcast(self, x: Tensor, dtype: str) -> Tensor:
         return jax.lax.bitcast_convert_type(x, dtype)

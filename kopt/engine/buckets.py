@@ -1,8 +1,8 @@
 """Where an optimizer's state lives in memory.
 
-TensorFlow pays a fixed price for each variable that a step touches. So there, small variables that
-follow an elementwise rule are packed: they keep their state in shared tensors, in which each takes
-up whole rows.
+TensorFlow and JAX pay a fixed price for each variable that a step touches. So there, small
+variables that follow an elementwise rule are packed: they keep their state in shared tensors, in
+which each takes up whole rows.
 """
 
 import math
@@ -15,6 +15,7 @@ import numpy as np
 from keras import ops
 
 from ..backend import Tensor, Variable, backend, dtype_of, working_dtype
+from ..backend.keras_internals import is_on_mesh
 from ..settings import Membership
 
 SMALL = 2**14
@@ -48,7 +49,7 @@ class Bucket:
         scalars: The state that is one number for each variable.
         members: The position of the variable, or of each row's. As a tensor, it lets equal
             variables share one compiled step.
-        filled: Where it holds a weight and not padding, or None if it has no padding.
+        filled: How many weights each row holds before its padding, or None if there is no padding.
     """
 
     positions: list[int]
@@ -67,8 +68,8 @@ class Bucket:
         self.members = self.constant(self.positions, "int32")
         self.filled: Tensor | None = None
         if self.packed and any(size % WIDTH for size in self._sizes):
-            ones = [np.ones(size, bool) for size in self._sizes]
-            self.filled = ops.convert_to_tensor(self.join_arrays(ones, are_scalars=False))
+            counts = [np.minimum(size - np.arange(0, size, WIDTH), WIDTH) for size in self._sizes]
+            self.filled = ops.convert_to_tensor(np.concatenate(counts)[:, None], "int32")
 
     def constant(self, values: Sequence[Any], dtype: str) -> Tensor:
         """One number for each variable, shaped to broadcast over the bucket."""
@@ -122,7 +123,7 @@ def form_buckets(
     alike = defaultdict(list)
     for position, traits in all_traits.items():
         w = variables[position]
-        fits = traits.plan is None and math.prod(w.shape) <= largest_packed
+        fits = traits.plan is None and math.prod(w.shape) <= largest_packed and not is_on_mesh(w)
         alike[fits, traits, dtype_of(w), backend.device_of(w)].append(position)
     buckets = []
     for (fits, traits, _, _), positions in alike.items():
@@ -146,12 +147,18 @@ class Work:
         return inputs if self.bucket.filled is None else inputs | {"filled": self.bucket.filled}
 
 
+def holds_weight(filled: Tensor) -> Tensor:
+    """For each number of a pack, whether it stands for a weight and not for padding."""
+    return ops.arange(WIDTH, dtype="int32") < filled
+
+
 def without_padding(state: dict[str, Tensor], filled: Tensor | None) -> dict[str, Tensor]:
     """With zeros in a pack's padding, which isn't saved, so that loading gives the same tensors."""
     if filled is None:
         return state
+    mask = holds_weight(filled)
     return {
-        name: ops.where(filled, x, ops.zeros_like(x)) if x.shape == filled.shape else x
+        name: ops.where(mask, x, ops.zeros_like(x)) if x.shape == mask.shape else x
         for name, x in state.items()
     }
 

@@ -47,9 +47,6 @@ class Calls:
         """Update the shared state, and return it."""
         shared = {name: backend.handle(v) for name, v in self._memory.shared.items()}
         inputs = [x.inputs() for x in work]
-        for given in inputs:
-            if "filled" in given:
-                given["active"] = given["filled"] & given.get("active", True)
         share = self.for_all(self._kernels.share, tuple(x.traits for x in work))
         share(shared, [x.bucket.operands() for x in work], inputs, common)
         return {name: backend.read(v) for name, v in shared.items()}

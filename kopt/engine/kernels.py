@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from keras import ops
 
 from ..backend import Tensor, backend, dtype_of, working_dtype
 from ..rules import Hyperparameters, Rule, State, Step
 from ..settings import Settings
 from . import rounding
-from .buckets import MASTER, WEIGHTS, Traits, widen, without_padding
+from .buckets import MASTER, WEIGHTS, Traits, holds_weight, widen, without_padding
 
 Tensors = dict[str, Any]
 _PLAIN = Traits()
@@ -21,7 +22,7 @@ class Kernels:
     """`common` holds the tensors that all variables have in common, such as the step count.
 
     `given` holds those of one bucket: its gradient `g`, where it is `active`, how many updates it
-    has `missed`, its `depth`, and where a pack is `filled`.
+    has `missed`, its `depth`, and how far each row of a pack is `filled`.
     """
 
     rule: Rule
@@ -67,11 +68,16 @@ class Kernels:
 
     def takes_packs(self, common: Tensors) -> bool:
         """Each row of a pack has its own `h.t` and rate, which an `ops.cond` can't take."""
-        w, dtype, column = ops.ones((3, 2), "float32"), "float32", ops.zeros((3, 1))
-        state = self.rule.init(w, self.hyperparameters(common, dtype))
-        h = self.hyperparameters(common, dtype, given={"missed": column, "depth": column})
-        try:
+
+        def step(tensors: Tensors) -> None:
+            w, column, common = tensors["w"], tensors["column"], tensors["common"]
+            state = self.rule.init(w, self.hyperparameters(common, "float32"))
+            h = self.hyperparameters(common, "float32", given={"missed": column, "depth": column})
             self.rule.step(w, w, state, h)
+
+        w, column = (ops.convert_to_tensor(np.ones((3, n), "float32")) for n in (2, 1))
+        try:
+            backend.rehearse(step, {"w": w, "column": column, "common": common})
         except Exception:
             return False
         return True
@@ -112,7 +118,7 @@ class Kernels:
                 after[name] = ops.where(gate, x, before[name])
             elif len(x.shape) < len(before[name].shape):
                 after[name] = ops.broadcast_to(x, before[name].shape)
-        after = without_padding(after, given.get("filled"))
+        after |= without_padding({name: after[name] for name in new}, given.get("filled"))
         after[WEIGHTS] = ops.cast(after[MASTER], dtype_of(old[WEIGHTS]))
         return {name: after[name] for name in old}
 
@@ -143,6 +149,8 @@ class Kernels:
         for traits, old, given in zip(all_traits, operands, inputs, strict=True):
             terms = self.rule.measure(*self._arguments(traits, old, look_up(given, common), common))
             gate = _gate(traits, given)
+            if "filled" in given:
+                gate = holds_weight(given["filled"]) & (True if gate is None else gate)
             for name, x in terms.items():
                 x = x if gate is None else ops.where(gate, x, ops.zeros_like(x))
                 totals[name] = totals.get(name, 0.0) + ops.cast(ops.sum(x), dtype)

@@ -101,7 +101,7 @@ class Memory:
     def _first_common(self) -> Tensors:
         common = self.common(rate=0.0)
         h = self._kernels.hyperparameters(common, self.dtype)
-        return common | {"shared": self._kernels.rule.init_shared(h)}
+        return common | {"shared": dict(self._kernels.rule.init_shared(h))}
 
     def _first_state(self, bucket: Bucket, common: Tensors) -> dict[str, Tensor]:
         first, rule = bucket.weights[0], self._kernels.rule

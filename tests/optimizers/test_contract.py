@@ -71,12 +71,13 @@ def test_contract_with_options(optimizer, holds):
 
 
 compiling = pytest.mark.skipif(BACKEND == "torch", reason="nothing is traced")
+packing = pytest.mark.skipif(BACKEND == "torch", reason="nothing is packed")
 FAULTS = [
     pytest.param(broken.Ascends, "descent"),
     pytest.param(broken.DividesByZero, "descent"),
     pytest.param(broken.DropsASetting, "configuration"),
     pytest.param(broken.CountsInPython, "compilation", marks=compiling),
-    pytest.param(broken.IsNotElementwise, "independence", marks=tensorflow_only),
+    pytest.param(broken.IsNotElementwise, "independence", marks=packing),
     pytest.param(broken.DoesNotRest, "sparse_gradients", marks=tensorflow_only),
     pytest.param(broken.HasNarrowState, "narrow_weights"),
     pytest.param(broken.RoundsToFloat32, "float64_weights", marks=tensorflow_only),

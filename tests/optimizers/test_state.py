@@ -78,7 +78,7 @@ def test_what_it_reports_is_what_it_applies(move, theirs, ours, tmp_path):
     assert target.get_weights()[0].item() == pytest.approx(1 - 0.1 * ours)
 
 
-@tensorflow_only
+@pytest.mark.skipif(BACKEND == "torch", reason="nothing is packed")
 def test_a_state_tree_of_another_layout_names_the_way_that_works():
     networks = [model(kopt.Adam(name="adam")) for _ in range(2)]
     networks[0].optimizer.build(networks[0].weights)
@@ -119,3 +119,14 @@ def test_load_weights_leaves_other_exclusions_as_they_were_given(tmp_path):
     by_file(source, target, tmp_path)
     target.optimizer.apply([ops.zeros(w.shape) for w in target.weights], target.weights)
     assert [w.name for w in target.weights if np.any(w.numpy() == START[w.name])] == ["scalar"]
+
+
+@pytest.mark.skipif(BACKEND == "torch", reason="nothing is packed")
+@pytest.mark.parametrize("kind", [kopt.Adam, kopt.Prodigy, kopt.ScheduleFreeAdamW, kopt.Muon])
+def test_more_small_variables_need_no_more_state_variables(kind):
+    def count(biases):
+        optimizer = kind()
+        optimizer.build([keras.Variable(np.ones(n + 1), name="bias") for n in range(biases)])
+        return len(optimizer.variables)
+
+    assert count(3) == count(9)
