@@ -41,12 +41,10 @@ bench: .venv/installed-torch
 		export KERAS_BACKEND=$$backend; \
 		$(BIN)/python benchmarks/steps.py; \
 		$(BIN)/python benchmarks/memory.py; \
-		$(BIN)/python benchmarks/training.py callback; \
+		$(BIN)/python benchmarks/training.py fit callback; \
 	done
-	KERAS_BACKEND=tensorflow $(BIN)/python benchmarks/training.py fit trials models comparison reuse $(ARGS)
+	KERAS_BACKEND=tensorflow $(BIN)/python benchmarks/training.py trials models comparison reuse $(ARGS)
 	KERAS_BACKEND=jax $(BIN)/python benchmarks/training.py comparison $(ARGS)
-	KERAS_BACKEND=tensorflow $(BIN)/python benchmarks/kernels.py
-	KERAS_BACKEND=jax $(BIN)/python benchmarks/kernels.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -1,6 +1,7 @@
 """One optimizer step, beside Keras's, Optax's and PyTorch's.
 
-    python benchmarks/steps.py [adam] [twins] [sparse] [first] [matrix] [state] [--only CLASS ...]
+    python benchmarks/steps.py [adam] [twins] [floor] [sparse] [first] [matrix] [state]
+        [--only CLASS ...]
 
 It runs on the backend that KERAS_BACKEND names, and needs neither MLflow nor another backend.
 """
@@ -9,6 +10,7 @@ import argparse
 import contextlib
 import importlib.util
 import itertools
+from typing import Any
 
 import keras
 from steppers import BACKEND, Shapes, Step, keras_step, optax_step, sparse_step, torch_step
@@ -69,6 +71,30 @@ def twins() -> None:
             found = race({"kopt": ours, "Keras": theirs}, 9, 0.02)
             print(f"{found['Keras'].median / found['kopt'].median:13.2f}", end="", flush=True)
         print()
+
+
+class OnlyCounts(keras.optimizers.SGD):
+    def apply(self, grads: object, trainable_variables: object = None) -> None:
+        self.iterations.assign_add(1)
+
+
+class Simplest(kopt.Optimizer):
+    """All of kopt's machinery, around next to no arithmetic."""
+
+    elementwise = True
+
+    def rule(self, g: Any, w: Any, state: Any, h: Any) -> Any:
+        return h.learning_rate * g, state
+
+
+def floor() -> None:
+    """What a step costs before its rule does any work."""
+    optimizers = {"an empty step": OnlyCounts(), "kopt": Simplest()}
+    for name in ("SGD", "Adagrad", "Adam"):
+        optimizers[f"kopt's {name}"] = getattr(kopt, name)()
+        optimizers[f"Keras's {name}"] = getattr(keras.optimizers, name)()
+    rivals = {name: keras_step(x, SHAPES["unequal"]) for name, x in optimizers.items()}
+    report("Steps on unequal, beside kopt with the simplest rule", race(rivals, 15, 0.02))
 
 
 def sparse_cell(ours: object, theirs: object, rows: int, xla: bool) -> str:
@@ -141,7 +167,7 @@ def state() -> None:
 
 
 if __name__ == "__main__":
-    sections = {x.__name__: x for x in (adam, twins, sparse, first, matrix, state)}
+    sections = {x.__name__: x for x in (adam, twins, floor, sparse, first, matrix, state)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", default=list(sections))
     parser.add_argument("--only", nargs="+", default=TWINS, choices=TWINS)

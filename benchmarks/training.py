@@ -5,7 +5,7 @@
 
 The Fashion-MNIST rows read IDX files from --data-dir, or download the data. --earlier names a
 folder that `pip install --no-deps --target` has put another kopt into, to run beside this one.
-Only `callback`, `comparison` and `reuse` run on other backends than TensorFlow.
+`trials` and `models` run on TensorFlow alone.
 """
 
 import argparse
@@ -81,16 +81,23 @@ def one_more_trial(problem: Problem) -> Callable[[], object]:
     return run
 
 
-def wide_mlp(optimizer: Any) -> Callable[..., object]:
-    model = built_in.mlp(784, (1900, 1850), 10)
+def epoch(model: keras.Model, optimizer: Any, batches: int, **options: Any) -> Callable[[], object]:
+    """`fit` on random batches of 32."""
     model.compile(optimizer, model.loss)
-    x, y = RNG.standard_normal((32 * 60, 784), "float32"), RNG.integers(10, size=32 * 60)
-    return functools.partial(model.fit, steady((x, y), 32), shuffle=False, verbose=0)
+    rows = 32 * batches
+    data = RNG.standard_normal((rows, 784), "float32"), RNG.integers(10, size=rows)
+    given = (steady(data, 32),) if keras.backend.backend() == "tensorflow" else data
+    return functools.partial(model.fit, *given, shuffle=False, verbose=0, **options)
 
 
 def fit(_: Any) -> None:
-    rivals = {"kopt": wide_mlp(kopt.Adam()), "Keras": wide_mlp(keras.optimizers.Adam())}
-    report("An epoch of `fit` with Adam: 5 million weights, 60 batches of 32", race(rivals, 5))
+    for title, widths in {"wide": (1900, 1850), "deep": range(16, 96, 4)}.items():
+        for name in ("Adam", "SGD"):
+            rivals = {
+                label: epoch(built_in.mlp(784, widths, 10), getattr(home, name)(), 60)
+                for label, home in (("kopt", kopt), ("Keras", keras.optimizers))
+            }
+            report(f"An epoch of 60 batches with {name}: a {title} MLP", race(rivals, 7, 0.3))
 
 
 def trials(arguments: Any) -> None:
@@ -157,17 +164,12 @@ def models(_: Any) -> None:
 
 def callback(_: Any) -> None:
     """A whole `fit` of one epoch, so opening and closing the run count too."""
-    rows = 20_000 if keras.backend.backend() == "torch" else 60_000
-    data = RNG.standard_normal((rows, 784), "float32"), RNG.integers(10, size=rows)
-    data = (steady(data, 32),) if keras.backend.backend() == "tensorflow" else data
-    rivals = {}
-    for name, hooks in {"kopt": [TrackingCallback()], "without the callback": []}.items():
-        model = built_in.mlp(784, (128,), 10)
-        model.compile(keras.optimizers.Adam(), model.loss)
-        rivals[name] = functools.partial(
-            model.fit, *data, shuffle=False, verbose=0, callbacks=hooks
-        )
-    report(f"An epoch with TrackingCallback: MLP 784-128-10, {rows:,} examples", race(rivals, 5))
+    batches = 600 if keras.backend.backend() == "torch" else 1800
+    rivals = {
+        name: epoch(built_in.mlp(784, (128,), 10), keras.optimizers.Adam(), batches, callbacks=x)
+        for name, x in {"kopt": [TrackingCallback()], "without the callback": []}.items()
+    }
+    report(f"An epoch with TrackingCallback: MLP 784-128-10, {batches} batches", race(rivals, 11))
 
 
 def comparison(arguments: Any) -> None:
@@ -207,7 +209,7 @@ if __name__ == "__main__":
     parser.add_argument("--data-dir", type=lambda text: Path(text).absolute())
     parser.add_argument("--earlier", type=lambda text: Path(text).absolute())
     arguments = parser.parse_args()
-    print(f"{machine()}; Keras {keras.__version__}")
+    print(f"{machine()}; Keras {keras.__version__} on {keras.backend.backend()}")
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         for section in arguments.sections:
             globals()[section](arguments)
