@@ -113,10 +113,8 @@ def study(
     name, keys = (problem.name or "custom")[:200], [entry.key for entry in entries]
     shown = next((x.name for x in trainer.metrics if not x.name.endswith("loss")), None)
     # With 200 contenders, all of it must still fit into one of MLflow's tags.
-    description, is_pool = (
-        textwrap.shorten(" ".join([*notes, *problem.notes]), 420, placeholder=" ..."),
-        bool(problem.pool and problem.pool.resampler.is_fresh),
-    )
+    description = textwrap.shorten(" ".join([*notes, *problem.notes]), 420, placeholder=" ...")
+    is_pool = bool(problem.pool and problem.pool.resampler.is_fresh)
     return Study(key, name, epochs, trials, seeds, keys, shown, description, fresh_splits=is_pool)
 
 

@@ -36,7 +36,8 @@ def predict(
         separator: The character between a text file's cells. By default, kopt finds it.
         sheet: The name of a workbook's sheet. By default, it is the one with the columns.
         decimal: The decimal mark, if that is ambiguous.
-        dates: `"day-first"`, `"month-first"` or `"year-first"`, if the dates are ambiguous.
+        dates: `"day-first"`, `"month-first"` or `"year-first"`, if the dates are ambiguous;
+            `"serial"` if they are a spreadsheet's counts of days.
     """
     encoding = Encoding.read_from(Path(model))
     options = Options(separator=separator, sheet=sheet, decimal=decimal, dates=dates)

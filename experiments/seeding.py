@@ -16,7 +16,7 @@ ODD_SEED = 104_729
 
 def seed_all(seed: int, with_tensorflow: bool = True) -> None:
     """Seeding TensorFlow empties its caches, after which it compiles much of each step again."""
-    # On another backend, Keras would import TensorFlow only to seed it, which takes 600 MB.
+    # On another backend, Keras might import TensorFlow only to seed it, which takes 600 MB.
     if with_tensorflow and "tensorflow" in sys.modules:
         keras.utils.set_random_seed(seed)
     random.seed(seed)

@@ -21,7 +21,8 @@ _LEAST_GAIN, _PLAIN_GAIN = 0.01, 0.25
 
 @dataclass(frozen=True)
 class Baseline:
-    """
+    """A simpler model beside the network.
+
     Attributes:
         means: Of each metric, over the replicates that it and the network both have.
         network: The network's mean of the deciding metric on those.
@@ -48,9 +49,8 @@ def judge(scores: Scores, network: Sequence[float], metric: str, maximize: bool)
     for name, own in scores.items():
         count = min(len(network), len(own[metric]))
         ours, theirs = np.array(network[:count]), np.array(own[metric][:count])
-        gains = (ours - theirs if maximize else theirs - ours) / (
-            abs(np.nan_to_num(theirs).mean()) or 1.0
-        )
+        scale = abs(np.nan_to_num(theirs).mean()) or 1.0
+        gains = (ours - theirs if maximize else theirs - ours) / scale
         # A split with one class has no AUC.
         gains = np.nan_to_num(gains)
         verdict: Verdict

@@ -195,10 +195,8 @@ class Leaderboard:
 
     def _standing(self, name: str, runs: list[Run], settings: list[Setting]) -> Standing:
         best, verdict = self.race.best[name], self.race.verdict(name)
-        leader, defaults = (
-            self.race.leader or best,
-            next((x for x in settings if not x.tuned), None),
-        )
+        leader = self.race.leader or best
+        defaults = next((x for x in settings if not x.tuned), None)
         gap = None if verdict in ("best", "diverged") else self.race.gap(best, leader)
         standing = Standing(runs, best, defaults, leader, verdict, gap)
         if verdict == "worse" and standing.edge:

@@ -69,7 +69,8 @@ def _first(settings: Iterable[Setting]) -> Setting:
 
 
 class Race:
-    """
+    """The contenders' best settings, and the verdict on each.
+
     Args:
         settings: Those of each contender that has any.
         looks: How often the contenders are compared. The error rate is divided among the looks, and

@@ -45,7 +45,7 @@ def start_keras() -> None:
 
             start.announce()
         elif importlib.util.find_spec("tensorflow"):
-            # Keras imports it anyway, to seed it.
+            # Keras imports it anyway, whenever it writes a config or makes a symbolic tensor.
             with contextlib.suppress(ImportError):
                 importlib.import_module("tensorflow")
         # A user's file may load a model that was saved with a kopt optimizer.

@@ -9,7 +9,8 @@ _MOST, _LEAST, _ROWS_IN_ALL = 16, 4, 200_000
 
 
 class Baselines:
-    """
+    """Their scores so far, by model and metric.
+
     Args:
         known: The scores that an earlier study on the same inputs found.
 

@@ -41,7 +41,7 @@ class Problem:
             data and kopt makes the splits, they get another 15% of the rows.
         name: Runs go to the MLflow experiment `kopt/<name>`.
         epochs: How many epochs a comparison trains for, unless it is told otherwise.
-        batch_size: Its batch size, likewise.
+        batch_size: The examples in each batch, unless a comparison is given another size.
         notes: Sentences for the report, such as how the data were prepared.
     """
 

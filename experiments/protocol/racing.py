@@ -45,7 +45,8 @@ class _Wish(NamedTuple):
 
 @dataclass(frozen=True)
 class Racing:
-    """
+    """It keeps no state, so a study resumes from its stored runs alone.
+
     Attributes:
         samplers: By contender.
         seeds: The replicates for every contender. Without it, each gets as many as it needs.

@@ -94,10 +94,9 @@ class Sampler:
             low, high = space[RATE]
             stride = min(4.0, max(1.4, (high / low) ** (1 / min(trials, 12))))
             factors = [stride**rung for rung in range(1, _RUNGS_BEYOND + 1)]
-            beyond = [self._screened[0] / x for x in factors] + [
-                self._screened[-1] * x for x in factors
-            ]
-            self.ladder = sorted([*self._screened, *map(_tidy, beyond)])
+            below = [_tidy(self._screened[0] / x) for x in factors]
+            above = [_tidy(self._screened[-1] * x) for x in factors]
+            self.ladder = sorted([*below, *self._screened, *above])
 
     def promising(self, screened: Sequence[tuple[Mapping[str, Any], float]]) -> list[Point]:
         """The three to race, from each point's cost in one run."""

@@ -174,9 +174,9 @@ def coverage(board: Leaderboard) -> str:
 
 def expectation(board: Leaderboard) -> str | None:
     """What one run of the best setting should score."""
-    if not (board.best and board.has_learned) or not math.isfinite(
-        (row := board.rows[0])["score_high"]
-    ):
+    if not (board.best and board.has_learned):
+        return None
+    if not math.isfinite((row := board.rows[0])["score_high"]):
         return None
     return (
         f"One run of {board.best.entry.name} should give a validation {board.study.ranks_by} of "

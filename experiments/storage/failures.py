@@ -23,7 +23,6 @@ _CAUSES = {
     r"NameResolutionError|could not translate host": "There is no such host.",
     r"timed out": "It didn't answer in time.",
     r"error code 40[13]|UNAUTHENTICATED|authentication failed": "It refused the credentials.",
-    r"No module named": "The database's driver isn't installed.",
 }
 
 
@@ -56,6 +55,8 @@ def message(error: Exception, uri: str) -> str:
             f"{where} is an old MLflow file store. Convert it with "
             "`mlflow migrate-filestore`, or choose a database with --tracking-uri."
         )
+    if isinstance(cause, ModuleNotFoundError):
+        return f"MLflow failed at {where}. It needs the module {cause.name}, which isn't installed."
     known = (words for sign, words in _CAUSES.items() if re.search(sign, f"{error} {cause}"))
     if uris.may_hold_secret(uri):
         other = (

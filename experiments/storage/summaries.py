@@ -26,10 +26,8 @@ def find(store: Client, experiment: str, study: Study) -> list[Any]:
 def write(store: Client, experiment: str, board: Leaderboard, colours: Sequence[str]) -> str | None:
     """Returns the first one's id. Those of an earlier standing stay, but out of the view."""
     contents = [_contents(board, rank, colours[rank]) for rank in range(len(board.standings))]
-    version, old = (
-        digest([[x.id for x in own.runs] for own in board.standings]),
-        find(store, experiment, board.study),
-    )
+    version = digest([[x.id for x in own.runs] for own in board.standings])
+    old = find(store, experiment, board.study)
     if old and len(old) == len(contents) and all(x.data.tags["kopt.runs"] == version for x in old):
         return old[0].info.run_id
     for run in old:

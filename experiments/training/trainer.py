@@ -34,7 +34,8 @@ def _values(model: keras.Model) -> list[Any]:
 
 
 class Trainer:
-    """
+    """The model, its runner, and each seed's first weights.
+
     Args:
         once: Whether there is only one run, for its own sake.
 

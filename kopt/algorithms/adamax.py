@@ -30,6 +30,5 @@ class Adamax(MomentumMethod):
     def rule(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
         m = lerp(g, state.m, h.beta_1)
         u = ops.maximum(h.beta_2 * state.u, ops.abs(g) + h.epsilon)
-        return h.learning_rate * ratio(debias(m, h.beta_1, h.t), u, floor=h.epsilon), State(
-            m=m, u=u
-        )
+        step = ratio(debias(m, h.beta_1, h.t), u, floor=h.epsilon)
+        return h.learning_rate * step, State(m=m, u=u)

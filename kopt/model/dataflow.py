@@ -43,11 +43,12 @@ def follow(model: keras.Model) -> Flow | None:
         parts = [x for x in flows if x]
         if not flows or len(parts) < len(flows):
             return None
-        sets = (
-            set.union(*x) for x in zip(*((x.used, x.kernels, x.last) for x in parts), strict=True)
+        return Flow(
+            {v for x in parts for v in x.used},
+            {v for x in parts for v in x.kernels},
+            {v for x in parts for v in x.last},
+            [step for x in parts for step in x.steps],
         )
-        used, kernels, last = sets
-        return Flow(used, kernels, last, [step for x in parts for step in x.steps])
     for inputs in _possible_inputs(model):
         # A wrong length or dtype can raise anything.
         with contextlib.suppress(Exception), backend.eagerly():

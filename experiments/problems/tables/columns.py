@@ -14,7 +14,8 @@ Kind = Literal["numeric", "date", "categorical"]
 
 @dataclass
 class Column:
-    """
+    """Numbers, dates or categories, as one array.
+
     Attributes:
         values: Numbers, or days since 1970, with NaN for missing; or indices into `keys`, with -1.
         keys: The categories, as they are compared.

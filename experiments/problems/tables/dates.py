@@ -52,10 +52,8 @@ def from_serials(
     def lie_within(low: int, high: int) -> bool:
         return bool(len(known) and low <= known.min() and known.max() <= high)
 
-    is_recent, is_date = (
-        lie_within(*_RECENT_SERIALS),
-        is_date or bool(re.search(_NAMED_AS_DATE, name)),
-    )
+    is_recent = lie_within(*_RECENT_SERIALS)
+    is_date = is_date or bool(re.search(_NAMED_AS_DATE, name))
     if (is_date and lie_within(*_SERIALS)) or (is_recent and has_serials):
         return numbers.astype("float64") - _SERIAL_OF_1970
     if is_recent and not np.any(known % 1) and len(np.unique(known)) > 10:

@@ -97,7 +97,8 @@ def fit_feature(column: Column, train: np.ndarray, seen: np.ndarray, is_time: bo
 
 @dataclass(frozen=True)
 class Encoding:
-    """
+    """All that `predict` needs beside the model.
+
     Attributes:
         classes: Their labels, in the order of the model's outputs; none for regression.
         mean: With `scale`, what the target of a regression was standardized by.

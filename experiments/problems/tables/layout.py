@@ -29,6 +29,7 @@ class Cells:
         skipped: How many of the source's rows are no data, by the reason.
         separator: None if the source has types, and isn't mere text.
         is_from_people: False for Parquet and a DataFrame, whose types can be trusted.
+        packed_texts: The columns of plain text that are held as categories only to save room.
     """
 
     source: str
@@ -38,6 +39,7 @@ class Cells:
     notes: list[str] = field(default_factory=list)
     separator: str | None = None
     is_from_people: bool = True
+    packed_texts: set[str] = field(default_factory=set)
 
 
 def _is_empty(cell: Any) -> bool:

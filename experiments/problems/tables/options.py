@@ -16,7 +16,8 @@ _SEPARATORS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space"
 
 @dataclass
 class Options:
-    """
+    """The keywords of `compare` and `train` that concern a table.
+
     Args:
         target: A table's column to predict.
         task: `"classification"` or `"regression"`, for a table; inferred by default.

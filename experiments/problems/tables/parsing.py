@@ -98,7 +98,7 @@ class Parser:
 
     def __init__(self, cells: Cells, options: Options) -> None:
         self._rows, self._separator, self._options = cells.rows, cells.separator, options
-        self._is_from_people = cells.is_from_people
+        self._is_from_people, self._packed_texts = cells.is_from_people, cells.packed_texts
         self._order = None if options.dates == SERIAL else options.dates
         self._proven: set[str] = set()
 
@@ -134,9 +134,7 @@ class Parser:
         return Column(name, "date", days, remark="from a spreadsheet's counts of days")
 
     def _column(self, name: str, cells: pd.Series, wanted: Wanted) -> Column:
-        is_category = isinstance(cells.dtype, pd.CategoricalDtype) and not cells.attrs.get(
-            "is_text"
-        )
+        is_category = cells.dtype == "category" and name not in self._packed_texts
         if wanted.kind is None and (is_category or pd.api.types.is_bool_dtype(cells)):
             wanted = replace(wanted, kind="categorical", missing=("",))
         typed = _typed(name, cells)

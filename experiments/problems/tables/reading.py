@@ -72,7 +72,8 @@ def _parquet(path: Path) -> Cells:
     for name, original in zip(cells.columns, frame.columns, strict=False):
         if isinstance(cells.columns[name].dtype, pd.CategoricalDtype) or original in categories:
             cells.columns[name] = cells.columns[name].astype("category")
-            cells.columns[name].attrs["is_text"] = original not in categories
+            if original not in categories:
+                cells.packed_texts.add(name)
     return cells
 
 

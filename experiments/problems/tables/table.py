@@ -19,7 +19,8 @@ _COLUMNS_SHOWN = 200
 
 @dataclass
 class Table:
-    """
+    """The columns that have a use, in the rows that have a target.
+
     Attributes:
         groups: Codes for the rows that must stay together, if any must.
         notes: All that was inferred or left out.
@@ -85,9 +86,8 @@ def _as_spelled(options: Options, cells: Cells) -> Options:
 
 def _leave_out(cells: Cells, is_unwanted: np.ndarray, reason: str) -> None:
     if is_unwanted.any():
-        cells.skipped[f"{reason} (first in row {cells.rows[is_unwanted.argmax()]})"] += (
-            is_unwanted.sum()
-        )
+        first = cells.rows[is_unwanted.argmax()]
+        cells.skipped[f"{reason} (first in row {first})"] += is_unwanted.sum()
         cells.rows = cells.rows[~is_unwanted]
         for name, column in cells.columns.items():
             cells.columns[name] = column[~is_unwanted].reset_index(drop=True)

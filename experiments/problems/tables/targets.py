@@ -43,7 +43,7 @@ def wanted(cells: Cells, name: str, options: Options) -> parsing.Wanted:
     is_typed_as_classes = isinstance(column.dtype, pd.CategoricalDtype)
     if options.task == "regression":
         return parsing.Wanted("numeric" if is_typed_as_classes else None)
-    if pd.api.types.infer_dtype(column) != "string" and not column.attrs.get("is_text"):
+    if pd.api.types.infer_dtype(column) != "string" and name not in cells.packed_texts:
         return parsing.Wanted()
     texts = parsing.tidy(column.astype("string").dropna())
     is_unclear, others = texts.isin(parsing.MAYBE_NO_VALUE), texts.drop_duplicates()
