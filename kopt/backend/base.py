@@ -62,6 +62,8 @@ class Graph(NamedTuple):
 
 class Backend:
     name: str = keras.backend.backend()
+    compiles = False
+    """Whether `in_place` compiles its function."""
     packs = False
     """Whether each variable that a step touches has a price that is worth copying to avoid."""
 

@@ -45,7 +45,7 @@ def _unpack(matrix: Tensor, shapes: tuple[tuple[int, ...], ...]) -> list[Tensor]
 
 
 class Jax(Backend):
-    packs = True
+    compiles = packs = True
 
     def device_name(self) -> str:
         return jax.devices()[0].device_kind

@@ -22,8 +22,8 @@ class _StateVariable(keras.Variable):
         except ValueError as error:
             raise ValueError(
                 f"{self.path} has shape {tuple(self.shape)}, not {np.shape(value)}. kopt packs "
-                "the state of small variables on some backends and not on others. To move it, use "
-                "`model.save_weights` and `model.load_weights`, or a `.keras` file."
+                "the state of small variables on some backends and devices and not on others. To "
+                "move it, use `model.save_weights` and `model.load_weights`, or a `.keras` file."
             ) from error
 
 

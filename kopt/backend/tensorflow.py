@@ -27,7 +27,7 @@ def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class TensorFlow(Backend):
-    packs = True
+    compiles = packs = True
 
     def is_variable(self, x: Any) -> bool:
         return isinstance(x, keras.Variable | tf.Variable)

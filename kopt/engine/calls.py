@@ -27,9 +27,12 @@ class Calls:
     def _compile(
         self, function: Callable[..., Any], *static: Any, shapes: Hashable = None, fuse: bool = True
     ) -> Any:
+        bound = functools.partial(function, *static)
+        if not backend.compiles:
+            # There is nothing to keep, and `torch.compile` may fail to trace the look-up.
+            return backend.in_place(bound)
         key = (function, static, shapes, fuse)
         if key not in self._compiled:
-            bound = functools.partial(function, *static)
             self._compiled[key] = backend.in_place(bound, fuse and self._has_xla)
         return self._compiled[key]
 

@@ -96,8 +96,10 @@ def test_a_step_compiles_as_one_graph():
 
     def after(compile):
         weights, optimizer = harness.variables()[:3], kopt.Adam(0.1)
-        optimizer.apply(harness.gradients(weights, 0), weights)
-        compile(optimizer.apply)(harness.gradients(weights, 1), weights)
+        optimizer.build(weights)
+        step = compile(optimizer.apply)
+        for number in range(3):
+            step(harness.gradients(weights, number), weights)
         return harness.values(weights)
 
     compiled = after(lambda f: torch.compile(f, fullgraph=True, backend="aot_eager"))

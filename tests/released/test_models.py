@@ -1,5 +1,6 @@
 """Models that a release saved, on TensorFlow, train on as they did then, on every backend."""
 
+import contextlib
 import zipfile
 
 import h5py
@@ -13,6 +14,15 @@ from released import record
 TOLERANCES = {"float32": 2e-5, "mixed_float16": 1e-3, "bfloat16": 8e-3}
 
 
+def full_precision():
+    """On a GPU, JAX rounds the model's own products to ten bits. The records come from a CPU."""
+    if keras.backend.backend() != "jax":
+        return contextlib.nullcontext()
+    import jax
+
+    return jax.default_matmul_precision("highest")
+
+
 @pytest.mark.filterwarnings("error:.*(starts afresh|Skipping variable loading)")
 @pytest.mark.parametrize("name", record.CASES)
 def test_a_saved_model_resumes(release, name):
@@ -22,7 +32,8 @@ def test_a_saved_model_resumes(release, name):
     if name == "adan":
         pytest.skip("0.1.0 gave the difference of gradients another weight than the paper does")
     assert np.abs(record.weights_of(model) - expected).max() > 5 * TOLERANCES[dtype]
-    np.testing.assert_allclose(record.train(model), expected, atol=TOLERANCES[dtype])
+    with full_precision():
+        np.testing.assert_allclose(record.train(model), expected, atol=TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize("name", record.CASES)
