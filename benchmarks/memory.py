@@ -64,7 +64,7 @@ def state() -> None:
 
 def study() -> None:
     fit = measured("fit", "float32")[1]
-    for contenders, seeds in (("1", "1"), ("4", "2")):
+    for contenders, seeds in (("1", "1"), ("4", "2"), ("4", "8")):
         added = measured("study", contenders, seeds)[1]
         size = f"{contenders} contenders, {seeds} replicates, 21 million weights"
         print(f"{size}: adds {added} MB, {added / fit:.1f} times the {fit} of `fit`", flush=True)

@@ -181,7 +181,7 @@ class TrackingCallback(keras.callbacks.Callback):
             values["learning_rate"] = _number(optimizer.learning_rate)
         if self._is_first_epoch:
             values["compile_seconds"] = self._compile_seconds or 0.0
-            values["state_bytes"] = probes.state_bytes(optimizer)
+            values["state_bytes"] = probes.bytes_of(optimizer.variables)
         return values
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:

@@ -167,7 +167,10 @@ class JaxTraining(CompiledTraining):
         return self._pass(_on_device(self.split), batches)
 
     def _reset(self) -> None:
-        put_values(self.optimizer.variables, self._expand(self._first_state))
+        variables = self.optimizer.variables
+        # The old state goes first, so that there are never two.
+        put_values(variables, [None] * len(variables))
+        put_values(variables, self._expand(self._first_state))
 
     def as_saved(self) -> Any:
         untrack(self.inner, [self.probe.norm])

@@ -17,8 +17,8 @@ from kopt.backend.keras_internals import call_counter
 from kopt.wrappers import inner_optimizer
 
 
-def state_bytes(optimizer: Any) -> int:
-    return sum(math.prod(v.shape) * np.dtype(v.dtype).itemsize for v in optimizer.variables)
+def bytes_of(variables: Sequence[Any]) -> int:
+    return sum(math.prod(v.shape) * np.dtype(v.dtype).itemsize for v in variables)
 
 
 def copies(variables: Sequence[Any]) -> list[Any]:

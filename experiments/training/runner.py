@@ -15,6 +15,7 @@ from ..contenders.contender import Contender
 from ..problems.callbacks import Callback
 from ..records import Trial
 from ..seeding import seed_all
+from . import heap
 from .setup import Setup
 from .training import CompiledTraining, Row, Training
 
@@ -59,26 +60,41 @@ class Runner:
         self.model.reset_metrics()
 
     def start(self, contender: Contender, trial: Trial, split: Any) -> tuple[Training, float]:
-        """An optimizer as new, and the seconds spent compiling.
-
-        Contenders take turns, so those with little state stay compiled.
-        """
+        """An optimizer as new, and the seconds spent compiling."""
         training, seconds = self._trainings.pop(contender.name, None), 0.0
-        if not (training and training.adopt(contender, trial)):
-            start, is_stale = time.perf_counter(), training is not None
-            training = self.model.train_function = None
-            self.setup.use(None)
-            while sum(x.state_bytes for x in self._trainings.values()) > _KEPT_BYTES:
-                self._trainings.popitem()
-                is_stale = True
-            if is_stale:
-                # Their state and graphs refer to each other, and must go before more are made.
-                gc.collect()
+        self.model.train_function = None
+        self.setup.use(None)
+        is_stale = self._make_room()
+        if training and not training.adopt(contender, trial):
+            training, is_stale = None, True
+        if is_stale:
+            # Their state and graphs refer to each other, and must go before more are made.
+            gc.collect()
+        if training is None:
+            start = time.perf_counter()
             training = self._compile(contender, trial, split)
             seconds = time.perf_counter() - start
         training.begin(split)
+        if training.state_bytes > _KEPT_BYTES // 8:
+            heap.trim()
         self._trainings[contender.name] = training
         return training, seconds
+
+    def _make_room(self) -> bool:
+        """Shelve the idle contenders if their state is large. True if one also had to be dropped.
+
+        That is the last resort, since TensorFlow never frees what XLA has compiled.
+        """
+
+        def is_crowded() -> bool:
+            return sum(x.held_bytes for x in self._trainings.values()) > _KEPT_BYTES
+
+        count = len(self._trainings)
+        for training in self._trainings.values() if is_crowded() else ():
+            training.shelve()
+        while is_crowded():
+            del self._trainings[max(self._trainings, key=lambda x: self._trainings[x].held_bytes)]
+        return len(self._trainings) < count
 
     def _averaged_weights(self, training: Training) -> AveragedWeights:
         return AveragedWeights()

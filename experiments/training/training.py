@@ -24,6 +24,7 @@ from . import probes
 from .setup import Setup
 
 Row = dict[str, float]
+_FEW = 2**10
 
 
 class _Adjustable(LearningRateSchedule):
@@ -44,7 +45,7 @@ class _Adjustable(LearningRateSchedule):
 
 def _in_short(x: Any) -> Any:
     """A copy that broadcasts to it. Most state starts at 0, and then takes no room."""
-    is_zero = math.prod(x.shape) > 2**16 and not ops.any(ops.not_equal(x, 0))
+    is_zero = math.prod(x.shape) > _FEW and not ops.convert_to_numpy(x).any()
     return ops.zeros((), dtype_of(x)) if is_zero else ops.copy(x)
 
 
@@ -69,9 +70,10 @@ class Training:
         with setup.scope():
             self.inner = self._make_optimizer(trial)
             self.optimizer = setup.join(contender.spec, self.inner)
-            self.state_bytes = probes.state_bytes(self.optimizer)
+            self.state_bytes = probes.bytes_of(self.optimizer.variables)
             self.probe = self.probe_kind(self.optimizer, contender.batches)
         self._first_state = [_in_short(v.value) for v in self.optimizer.variables]
+        self._shelved: list[Any] = []
         self._prepare()
 
     def _make_optimizer(self, trial: Trial) -> Any:
@@ -102,9 +104,24 @@ class Training:
         self.hyperparameters = wanted
         return True
 
+    @property
+    def held_bytes(self) -> int:
+        return self.state_bytes - probes.bytes_of(self._shelved)
+
+    def shelve(self) -> None:
+        """Free the state that starts at 0 until the next `begin`. What is compiled stays."""
+        if not self._shelved:
+            pairs = zip(self.optimizer.variables, self._first_state, strict=True)
+            self._shelved = [v for v, first in pairs if len(first.shape) < len(v.shape)]
+            for variable in self._shelved:
+                backend.resize(variable, (0,))
+
     def begin(self, split: Any) -> None:
         """Start afresh, on these training data."""
         self.split, self.seconds = split, 0.0
+        while self._shelved:
+            variable = self._shelved.pop()
+            backend.resize(variable, tuple(variable.shape))
         self._reset()
         self._prepare()
 

@@ -113,6 +113,10 @@ class Backend:
         target.assign(value)
         return None
 
+    def resize(self, variable: Variable, shape: tuple[int, ...]) -> None:
+        """Replace its memory by zeros of any shape. It can only be used in the declared one."""
+        variable._value = ops.zeros(shape, variable.dtype)
+
     def add_to(self, variable: Variable, amount: Any) -> None:
         self.assign(variable, self.read(variable) + amount)
 

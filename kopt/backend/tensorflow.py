@@ -75,6 +75,11 @@ class TensorFlow(Backend):
         target.assign(value, read_value=False)
         return None
 
+    def resize(self, variable: Variable, shape: tuple[int, ...]) -> None:
+        for copy in getattr(variable.value, "values", [variable.value]):
+            with tf.device(copy.device):
+                tf.raw_ops.AssignVariableOp(resource=copy.handle, value=tf.zeros(shape, copy.dtype))
+
     def add_to(self, variable: Variable, amount: Any) -> None:
         variable.assign_add(amount, read_value=False)
 

@@ -93,6 +93,9 @@ class Torch(Backend):
             native_value(x) if isinstance(x, keras.Variable) and _is_direct() else super().read(x)
         )
 
+    def resize(self, variable: Variable, shape: tuple[int, ...]) -> None:
+        native_value(variable).data = native_value(variable).new_zeros(shape)
+
     def add_to(self, variable: Variable, amount: Any) -> None:
         if _is_direct():
             native_value(variable).add_(amount)

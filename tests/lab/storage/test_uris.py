@@ -66,6 +66,13 @@ def test_the_default_store_and_its_artifacts_stay_in_their_folder(
     assert Client("mlflow.db").data(run).tags["mlflow.runName"] == "run"
 
 
+def test_a_missing_driver_is_named_without_the_password(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pymysql", None)
+    with pytest.raises(KoptError, match="needs the module pymysql") as caught:
+        Client("mysql+pymysql://me:hunter2@127.0.0.1:1/runs")
+    assert "hunter2" not in str(caught.value)
+
+
 @pytest.mark.slow
 def test_a_locked_database_is_explained(folder):
     store = Client()

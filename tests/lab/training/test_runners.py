@@ -13,6 +13,7 @@ from kopt.experiments.training.trainer import Trainer
 from support.lab import BACKEND, COMPILED, X, Y, regressor, run_trial, tiny
 
 import kopt
+from kopt.backend.keras_internals import native_value
 
 LABELS = (Y[:, 0] > 0.5).astype("int32")
 EPOCHS = 6
@@ -386,3 +387,22 @@ def test_class_weights_reach_a_stream(runner):
 def test_wrong_options_are_explained(options, message):
     with pytest.raises(KoptError, match=message):
         tiny(**options)
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_idle_contenders_free_their_state_and_stay_compiled(runner, monkeypatch):
+    def build():
+        return regressor(layers.Dense(160, "tanh"), layers.Dense(160, "tanh"))
+
+    def in_turns(trainer):
+        return [run_trial(trainer, x, epochs=1) for x in ["adam", "lion", "ftrl"] * 2]
+
+    expected = in_turns(Trainer(tiny(build, callbacks=on(runner))))
+    # Ftrl keeps a copy of the weights, which takes 110 kB and can't be freed.
+    monkeypatch.setattr("kopt.experiments.training.runner._KEPT_BYTES", 50_000)
+    trainer = Trainer(tiny(build, callbacks=on(runner)))
+    found = in_turns(trainer)
+    assert [x.score for x in found] == [x.score for x in expected]
+    assert [x.summary["compile_seconds"] > 0 for x in found[3:]] == [False, False, True]
+    adam = trainer.runner._trainings["adam"].optimizer
+    assert sum(ops.convert_to_numpy(native_value(v)).nbytes for v in adam.variables) < 25_000
