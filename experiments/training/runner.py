@@ -90,8 +90,9 @@ class Runner:
             return sum(x.held_bytes for x in self._trainings.values()) > _KEPT_BYTES
 
         count = len(self._trainings)
-        for training in self._trainings.values() if is_crowded() else ():
-            training.shelve()
+        if is_crowded():
+            for training in self._trainings.values():
+                training.shelve()
         while is_crowded():
             del self._trainings[max(self._trainings, key=lambda x: self._trainings[x].held_bytes)]
         return len(self._trainings) < count

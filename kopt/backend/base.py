@@ -136,9 +136,9 @@ class Backend:
     def unpack(self, matrix: Tensor, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
         raise NotImplementedError
 
-    def rehearse(self, function: Function, tensors: Any) -> None:
-        """Raise what `function(tensors)` raises. Its result isn't needed."""
-        function(tensors)
+    def rehearse(self, function: Function, *tensors: Any) -> None:
+        """Raise what `function(*tensors)` raises. Its result isn't needed."""
+        function(*tensors)
 
     def is_in_xla(self) -> bool:
         """Whether XLA is going to compile what runs now."""

@@ -56,9 +56,9 @@ class Jax(Backend):
     def unpack(self, matrix: Tensor, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
         return _unpack(matrix, tuple(shapes))
 
-    def rehearse(self, function: Function, tensors: Any) -> None:
+    def rehearse(self, function: Function, *tensors: Any) -> None:
         # Run op by op, each operation would be compiled.
-        jax.eval_shape(function, tensors)
+        jax.eval_shape(function, *tensors)
 
     def is_in_xla(self) -> bool:
         return not jax.config.jax_disable_jit

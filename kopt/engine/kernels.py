@@ -69,15 +69,14 @@ class Kernels:
     def takes_packs(self, common: Tensors) -> bool:
         """Each row of a pack has its own `h.t` and rate, which an `ops.cond` can't take."""
 
-        def step(tensors: Tensors) -> None:
-            w, column, common = tensors["w"], tensors["column"], tensors["common"]
+        def step(w: Tensor, column: Tensor, common: Tensors) -> None:
             state = self.rule.init(w, self.hyperparameters(common, "float32"))
             h = self.hyperparameters(common, "float32", given={"missed": column, "depth": column})
             self.rule.step(w, w, state, h)
 
         w, column = (ops.convert_to_tensor(np.ones((3, n), "float32")) for n in (2, 1))
         try:
-            backend.rehearse(step, {"w": w, "column": column, "common": common})
+            backend.rehearse(step, w, column, common)
         except Exception:
             return False
         return True

@@ -6,7 +6,7 @@ import warnings
 import keras
 import pytest
 from support import broken
-from support.catalogue import BACKEND, NAMES, make, tensorflow_only
+from support.catalogue import BACKEND, NAMES, make, packing, tensorflow_only
 
 import kopt
 from kopt.testing import PROPERTIES, ContractError, SkipWarning, check_optimizer
@@ -71,7 +71,6 @@ def test_contract_with_options(optimizer, holds):
 
 
 compiling = pytest.mark.skipif(BACKEND == "torch", reason="nothing is traced")
-packing = pytest.mark.skipif(BACKEND == "torch", reason="nothing is packed")
 FAULTS = [
     pytest.param(broken.Ascends, "descent"),
     pytest.param(broken.DividesByZero, "descent"),

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
-from support.catalogue import BACKEND, NAMES, make, tensorflow_only
+from support.catalogue import BACKEND, NAMES, make, packing, tensorflow_only
 
 import kopt
 from kopt.testing.harness import START, assert_same, load, model, train, variables
@@ -78,7 +78,7 @@ def test_what_it_reports_is_what_it_applies(move, theirs, ours, tmp_path):
     assert target.get_weights()[0].item() == pytest.approx(1 - 0.1 * ours)
 
 
-@pytest.mark.skipif(BACKEND == "torch", reason="nothing is packed")
+@packing
 def test_a_state_tree_of_another_layout_names_the_way_that_works():
     networks = [model(kopt.Adam(name="adam")) for _ in range(2)]
     networks[0].optimizer.build(networks[0].weights)
@@ -121,7 +121,7 @@ def test_load_weights_leaves_other_exclusions_as_they_were_given(tmp_path):
     assert [w.name for w in target.weights if np.any(w.numpy() == START[w.name])] == ["scalar"]
 
 
-@pytest.mark.skipif(BACKEND == "torch", reason="nothing is packed")
+@packing
 @pytest.mark.parametrize("kind", [kopt.Adam, kopt.Prodigy, kopt.ScheduleFreeAdamW, kopt.Muon])
 def test_more_small_variables_need_no_more_state_variables(kind):
     def count(biases):

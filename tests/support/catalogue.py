@@ -11,6 +11,7 @@ NAMES = [
     if getattr(getattr(kopt, x), "__module__", "").startswith("kopt.algorithms")
 ]
 BACKEND = keras.backend.backend()
+packing = pytest.mark.skipif(BACKEND == "torch", reason="nothing is packed")
 tensorflow_only = pytest.mark.skipif(BACKEND != "tensorflow", reason="a TensorFlow feature")
 
 
