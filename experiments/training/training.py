@@ -45,9 +45,8 @@ class _Adjustable(LearningRateSchedule):
 
 def _in_short(x: Any) -> Any:
     """A copy that broadcasts to it. Most state starts at 0, and then takes no room."""
-    copy = ops.copy(x)  # A mirrored variable can't be converted to NumPy, but its copy can.
-    is_zero = math.prod(x.shape) > _FEW and not ops.convert_to_numpy(copy).any()
-    return ops.zeros((), dtype_of(x)) if is_zero else copy
+    is_zero = math.prod(x.shape) > _FEW and not ops.convert_to_numpy(x).any()
+    return ops.zeros((), dtype_of(x)) if is_zero else ops.copy(x)
 
 
 class Training:
