@@ -156,7 +156,7 @@ class Training:
         return ops.convert_to_tensor(getattr(self.inner, RATE, math.nan))
 
     def first_rate(self) -> float:
-        return float(self._rate(0))
+        return float(ops.copy(self._rate(0)))  # `float` refuses a mirrored variable.
 
     def progress(self, weights_before: list[Any]) -> dict[str, Any]:
         """What is logged of an epoch that has just ended, as tensors."""

@@ -161,6 +161,8 @@ def tracked():
         trial = run_trial(Trainer(Problem(build, (X, Y))), batch_size=10, schedule="cosine")
         results.append([run.metrics["grad_norm"], int(run.params["batch_size"])])
         results[-1] += trial.curves["grad_norm"] + trial.curves["update_norm"]
+        constant = run_trial(Trainer(Problem(build, (X, Y))), batch_size=10, schedule="constant")
+        results[-1] += constant.curves["update_norm"]
     return results
 
 
