@@ -1,14 +1,17 @@
-"""An MLflow store that a release wrote reports as it did then, and takes new studies."""
+"""A release's MLflow store reports as it did then, and its tables' models predict as they did."""
 
 import json
 import re
 
+import pandas as pd
 import pytest
-from kopt.experiments import cli
+from kopt.experiments import cli, predict
 from support.lab import logged
 from typer.testing import CliRunner
 
 from released import record
+
+SINCE_FORMAT_2 = [x for x in record.RELEASES if x != "0.1.0"]
 
 
 def run(*arguments):
@@ -17,7 +20,8 @@ def run(*arguments):
     return json.loads(done.stdout)
 
 
-def test_it_reports_the_same_leaderboard(release):
+@pytest.mark.parametrize("version", ["0.1.0"])
+def test_format_1_reports_the_same_measurements(release):
     then, now = json.loads((release / "leaderboard.json").read_text()), run("report", "--json")
     # How gaps and rates are judged has changed since. What was measured and chosen has not.
     judged = {"verdict", "gap", "gap_low", "gap_high", "edge", "good_rates"}
@@ -31,7 +35,25 @@ def test_it_reports_the_same_leaderboard(release):
     assert "Leaderboard" in (release / now["report"]).read_text()
 
 
+@pytest.mark.parametrize("version", SINCE_FORMAT_2)
+@pytest.mark.parametrize(("problem", "file"), [("diabetes", "leaderboard"), ("houses", "houses")])
+def test_it_reports_the_same(release, problem, file):
+    then, now = json.loads((release / f"{file}.json").read_text()), run("report", problem, "--json")
+    assert {key: now[key] for key in then} == then | {"report": now["report"]}
+    assert "Leaderboard" in (release / now["report"]).read_text()
+
+
+@pytest.mark.parametrize("version", SINCE_FORMAT_2)
+@pytest.mark.parametrize("target", record.TABLE_TARGETS)
+def test_a_tables_model_predicts_the_same(release, target):
+    expected = pd.read_csv(f"table-{target}.csv")
+    pd.testing.assert_frame_equal(predict(f"table-{target}.keras", "rows.csv"), expected, rtol=1e-4)
+
+
 @pytest.mark.filterwarnings("ignore:The store has been moved")
+@pytest.mark.parametrize(
+    "version", ["0.1.0", *(pytest.param(x, marks=pytest.mark.slow) for x in SINCE_FORMAT_2)]
+)
 def test_the_same_command_carries_on_in_it_and_loses_nothing(release):
     old = {x.info.run_id: repr(x.to_dictionary()) for x in logged("diabetes")}
     assert [row["replicates"] for row in run(*record.COMPARE)["leaderboard"]] == [3] * 3
