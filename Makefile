@@ -1,7 +1,13 @@
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.11
+NEWEST_PYTHON ?= python3.13
+CONSTRAINTS ?= -c constraints.txt
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest -q -n 2 --dist load --maxschedchunk 1
-RUNNERS := tests/lab/training/test_runners.py tests/lab/training/test_fingerprints.py
+PARALLEL := -q -n 2 --dist load --maxschedchunk 1
+PYTEST := $(BIN)/pytest $(PARALLEL)
+RUNNERS := $(patsubst %,tests/lab/training/test_%.py,runners fingerprints metrics users_files)
+KERAS_HUB := tests/lab/training/test_keras_hub.py
+TEST_TOOLS := $(shell grep -E '^(hypothesis|optuna|playwright|pytest|pytest-xdist)==' constraints.txt)
 ON_EVERY_BACKEND := tests/optimizers tests/released/test_models.py $(RUNNERS)
 OLDEST_KERAS := $(shell sed -n 's/.*"keras>=\(.*\)".*/\1/p' pyproject.toml)
 NEAR_KERAS := $(patsubst %,tests/optimizers/test_%.py,hooks roles saving) tests/released/test_models.py
@@ -9,7 +15,7 @@ REFERENCES := tests/optimizers/test_references.py
 
 export MLFLOW_DISABLE_TELEMETRY ?= true
 
-.PHONY: compare test test-rest references oldest lint bench
+.PHONY: compare test test-rest references oldest floors newest constraints lint bench
 
 compare: .venv/installed
 	$(BIN)/kopt compare $(ARGS)
@@ -28,8 +34,23 @@ references: .venv/installed-dev
 
 oldest: .venv/installed-torch
 	$(BIN)/pip install -q --no-deps --upgrade --target .venv/oldest keras==$(OLDEST_KERAS).0
-	PYTHONPATH=.venv/oldest KERAS_BACKEND=torch $(PYTEST) -m "" $(NEAR_KERAS) $(RUNNERS)
-	PYTHONPATH=.venv/oldest KERAS_BACKEND=jax $(PYTEST) tests/optimizers/test_sharding.py -m ""
+	PYTHONPATH=.venv/oldest KERAS_BACKEND=torch $(PYTEST) -m "" $(NEAR_KERAS) $(RUNNERS) $(KERAS_HUB)
+	PYTHONPATH=.venv/oldest KERAS_BACKEND=jax $(PYTEST) -m "" tests/optimizers/test_sharding.py $(KERAS_HUB)
+	PYTHONPATH=.venv/oldest KERAS_BACKEND=tensorflow $(PYTEST) -m "" $(KERAS_HUB)
+
+floors: .venv/installed-dev
+	$(BIN)/uv venv -q --clear --python $(OLDEST_PYTHON) .venv/floors
+	$(BIN)/uv pip install -q --python .venv/floors --resolution lowest-direct -e ".[dask]" $(TEST_TOOLS)
+	KERAS_BACKEND=tensorflow .venv/floors/bin/pytest $(PARALLEL) tests/lab
+
+newest:
+	$(NEWEST_PYTHON) -m venv --clear .venv/newest
+	.venv/newest/bin/pip install -q .
+	mkdir .venv/newest/project && cd .venv/newest/project && ../bin/kopt compare
+
+constraints: .venv/installed-dev
+	$(BIN)/uv pip compile -q pyproject.toml --extra dev --universal --python-version 3.11 \
+		--no-annotate --custom-compile-command "make constraints" -o constraints.txt $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -50,13 +71,13 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install -q -c constraints.txt -e .
+	$(BIN)/pip install -q $(CONSTRAINTS) -e .
 	touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install -q $(CONSTRAINTS) -e ".[dev]"
 	touch $@ .venv/installed
 
 .venv/installed-torch: .venv/installed-dev
-	$(BIN)/pip install -q -c constraints.txt torch==2.13.0
+	$(BIN)/pip install -q $(CONSTRAINTS) torch==2.13.0
 	touch $@

@@ -78,7 +78,9 @@ def build(name: str, file: Path) -> None:
             training, _ = trainer.runner.start(contender, Trial("race", seed, tuned), splits.train)
             trainer.runner.load(first)
             trainer.runner.fit(training, seed, None, [])
-            loss = trainer.runner.evaluate(splits.validation)["loss"]
+            loss = trainer.runner.evaluate(
+                splits.validation, problem.evaluation_batch_size("full")
+            )["loss"]
             is_finite = math.isfinite(loss) and math.isfinite(training.measured["update_norm"])
             found.append(loss if is_finite else math.inf)
         return found

@@ -20,6 +20,10 @@ class KeywordError(KoptError, TypeError):
     """A function was given a keyword that it doesn't have."""
 
 
+class TrainingError(KoptError):
+    """An optimizer raised an exception, or its model couldn't be saved."""
+
+
 class OutOfTimeError(Exception):
     """The study's budget ended before this trial did."""
 

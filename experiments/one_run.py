@@ -1,6 +1,7 @@
 """`train`."""
 
 import dataclasses
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,9 @@ from .records import Result, Run, Trial, digest
 from .report import files, terminal
 from .seeding import untouched_tensorflow_seed
 from .storage import archive
-from .storage.client import Client, chosen_experiment
+from .storage.client import Client
 from .storage.runs import MlflowStorage
 from .storage.spool import Spooled
-from .training import fingerprints
 
 
 @known_keywords
@@ -69,18 +69,22 @@ def train(
         tracking_uri: MLflow's default store by default.
         experiment: MLflow's experiment; `MLFLOW_EXPERIMENT_NAME` or `kopt/<problem>` by default.
         json: Whether to print the run's scores as one JSON object.
-        verbose: Whether to show the problem's notes.
+        verbose: Whether to show the problem's notes and the device.
     """
     table, path = table_options.among(locals()), planning.model_file(save)
     trial = Trial("final", whole_number("seed", seed, 0, 2**31 - 1), {})
     problem = problems.load(problem, data_dir, **table).on_one_split()
     terminal.show_notes(problem.notes if verbose else ())
-    trainer, contenders = planning.prepare(problem, optimizer, batch_size, schedule, epochs, True)
+    trainer, contenders = planning.prepare(
+        problem, optimizer, batch_size, schedule, epochs, "train"
+    )
     contender, *others = contenders
     if others or contender.spec.ranges:
         raise KoptError("`train` takes one optimizer and tunes nothing. Use `compare` for more.")
-    store, inputs, entry = Client(tracking_uri), fingerprints.unique(), planning.entry(contender)
-    place = store.experiment(problem.name or "custom", chosen_experiment(experiment))
+    planning.announce([planning.this_machine()], verbose)
+    store, inputs = Client(tracking_uri), uuid.uuid4().hex[:16]
+    entry = planning.entry(contender, inputs)
+    place = store.experiment(problem.name or "custom", store.chosen_experiment(experiment))
     study = planning.study(trainer, [entry], inputs, contender.epochs, trials=0, seeds=1)
     archive.close_half_written(store, place)
     storage = Spooled(MlflowStorage(store, place, study, inputs), Path(files.FOLDER))

@@ -8,16 +8,21 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from kopt.backend import backend
 from kopt.callbacks import has_batch_norm
 
 from .contenders import parsing
 from .contenders.contender import Contender, line_up, treated_alike
 from .contenders.specs import as_arguments
 from .errors import KoptError, unknown, whole_number
+from .execution import gpus
+from .files import check_writable
 from .problems.problem import Problem
 from .protocol.sampler import Sampler, space_of
 from .records import Entry, Objective, Range, Result, Run, Study, Trial, digest
-from .training import fingerprints
+from .report import terminal
+from .training import fingerprints, probes
+from .training.setup import Purpose
 from .training.trainer import Trainer
 
 
@@ -27,14 +32,14 @@ def prepare(
     batch_size: Any,
     schedule: Any,
     epochs: int | None,
-    once: bool,
+    purpose: Purpose,
 ) -> tuple[Trainer, list[Contender]]:
     epochs = whole_number("epochs", problem.epochs if epochs is None else epochs, 1, 100_000)
     for split in (problem.train, problem.validation, problem.test):
         if split and split.is_stream:
             split.forget()
     contenders = line_up(problem, optimizers, batch_size, schedule, epochs)
-    trainer = Trainer(problem, once)
+    trainer = Trainer(problem, purpose)
     contenders = treated_alike(contenders, trainer.settings, has_batch_norm(trainer.model))
     for contender in contenders:
         parsing.check(contender.spec)
@@ -43,9 +48,20 @@ def prepare(
 
 def model_file(save: str | Path | None) -> Path | None:
     path = None if save is None else Path(save)
-    if path and (path.suffix != ".keras" or not path.parent.is_dir() or path.is_dir()):
-        raise KoptError(f"Can't save to {path}: name a .keras file in a folder that exists.")
+    if path:
+        check_writable(path, [".keras"])
     return path
+
+
+def announce(machines: list[str], verbose: bool) -> None:
+    """Say what the trials run on."""
+    terminal.show_notes([f"Training with {' and '.join(machines)}."] if verbose else [])
+
+
+def this_machine() -> str:
+    if backend.device_name() == "cpu" and (message := gpus.unused(backend.name)):
+        warnings.warn(message, stacklevel=2)
+    return probes.machine()
 
 
 def ranges(space: Mapping[str, Any] | Iterable[str] | str | None) -> dict[str, Range]:
@@ -79,23 +95,14 @@ def samplers(
     return found
 
 
-def fingerprint(trainer: Trainer, epochs: int) -> str | None:
-    """A hash of all that the trials of every contender depend on, if that can be told."""
-    if (found := fingerprints.of_problem(trainer, epochs)) is None:
-        message = "The problem runs code that kopt can't see into, so no earlier trial is reused."
-        warnings.warn(message, stacklevel=2)
-    return found
-
-
-def entry(contender: Contender) -> Entry:
-    key = fingerprints.of_contender(contender)
+def entry(contender: Contender, key: str) -> Entry:
     return Entry(
         key, contender.name, contender.spec.label, contender.batch_size, contender.schedule
     )
 
 
 def planned(inputs: str, contender: Contender, entry: Entry, trial: Trial) -> Run:
-    key = digest(inputs, entry.key, contender.epochs, dataclasses.asdict(trial))
+    key = digest(inputs, entry.key, fingerprints.of_trial(contender, trial))
     return Run(key, entry, trial, Result(), contender.code(trial.tuned))
 
 

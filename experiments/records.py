@@ -30,6 +30,18 @@ def digest(*parts: Any) -> str:
 
 
 @dataclass(frozen=True)
+class Identity:
+    """A hash of values that decide a result.
+
+    Attributes:
+        unproven: What else of the user's decides it, if anything, such as a callback's name.
+    """
+
+    digest: str
+    unproven: str | None = None
+
+
+@dataclass(frozen=True)
 class Trial:
     """One training run of a contender. `tuned` has the hyperparameters that tuning chose.
 
@@ -122,6 +134,7 @@ class Study:
         current: The name of the contender that the user's model was compiled with.
         runs: How many it had when it stopped, so that a report can miss those that were deleted.
         winner: The contender that was best by all of those.
+        is_proven: Whether its runs are reused without `resume`.
     """
 
     key: str
@@ -139,6 +152,7 @@ class Study:
     finished: bool = True
     runs: int = 0
     winner: str | None = None
+    is_proven: bool = True
     format: int = FORMAT
 
     @property

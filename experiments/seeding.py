@@ -45,8 +45,11 @@ def untouched_tensorflow_seed() -> Iterator[None]:
 
     This goes around a whole study, since setting it for each trial would be slow.
     """
-    tf = sys.modules.get("tensorflow")
-    before = tf.compat.v1.get_seed(None)[0] if tf else None
+    before = None
+    # With deterministic operations, TensorFlow raises if there is no seed.
+    with contextlib.suppress(RuntimeError):
+        if tf := sys.modules.get("tensorflow"):
+            before = tf.compat.v1.get_seed(None)[0]
     try:
         yield
     finally:

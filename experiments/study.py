@@ -13,25 +13,27 @@ import pandas as pd
 
 from . import planning, problems, publishing, userfiles
 from .contenders.contender import Contender, as_compiled
-from .errors import KoptError, OutOfTimeError, known_keywords, whole_number
+from .errors import KoptError, OutOfTimeError, describe, known_keywords, whole_number
 from .execution import budget as budgets
 from .execution import cluster, gpus, helpers, workers
 from .execution.baselines import Baselines
 from .execution.driver import Driver
+from .files import check_writable
 from .problems.problem import Problem
 from .problems.tables import options as table_options
 from .protocol.racing import Racing
 from .protocol.sampler import Sampler
-from .records import Trial, digest
+from .records import Identity, Result, Trial, digest
 from .report import files, progress, terminal
 from .report.comparison import Comparison, Interrupted
 from .report.console import Console
+from .reuse import Reuse
 from .seeding import untouched_tensorflow_seed
 from .storage import archive
-from .storage.client import Client, chosen_experiment
+from .storage.client import Client
 from .storage.runs import MlflowStorage
 from .storage.spool import Spooled
-from .training import fingerprints, metrics, probes
+from .training import fingerprints, metrics
 from .training.trainer import Trainer
 
 
@@ -70,6 +72,7 @@ def compare(
     tracking_uri: str | None = None,
     experiment: str | None = None,
     fresh: bool = False,
+    resume: bool = False,
     output: str | Path = files.FOLDER,
     picture: str | Path | None = None,
     save: str | Path | None = None,
@@ -79,7 +82,7 @@ def compare(
     """Tune each optimizer alike, race their settings on shared replicates, and say which is best.
 
     The optimizer that the problem's model was compiled with runs too. Every trial is logged to
-    MLflow, and one that has finished before is not run again.
+    MLflow, and one that has finished before is not run again if it is proven to be the same.
 
     Args:
         problem: A `Problem`, a built-in problem's name, `file.py:name`, or a table's path or
@@ -106,12 +109,14 @@ def compare(
         tracking_uri: MLflow's default store by default.
         experiment: MLflow's experiment; `MLFLOW_EXPERIMENT_NAME` or `kopt/<problem>` by default.
         fresh: Whether to run finished trials again.
+        resume: Whether to use earlier trials even where kopt can't tell that your code is
+            unchanged.
         output: The folder for the report and its tables.
         picture: A PNG, SVG or PDF file to save the curves to.
         save: A `.keras` file for the winner's model, which is trained once more for that.
         json: Whether to print the result as one JSON object.
-        verbose: Whether to show the problem's notes, the progress and the verdict. `"progress"`
-            leaves out the verdict.
+        verbose: Whether to show the problem's notes, the device, the progress and the verdict.
+            `"progress"` leaves out the verdict.
 
     Raises:
         KeyboardInterrupt: After Ctrl-C, with the standing so far as its `comparison`.
@@ -125,15 +130,17 @@ def compare(
         raise KoptError("Give either jobs or a scheduler, not both.")
     if optimizer is not None and optimizers != "default":
         raise KoptError("Give either `optimizers` or `optimizer`, not both.")
+    if fresh and resume:
+        raise KoptError("Give either `fresh` or `resume`, not both.")
     if picture:
-        files.check_picture(Path(picture))
-    if processes > 1:
+        check_writable(Path(picture), files.PICTURES)
+    if processes > 1 or scheduler:
         gpus.share_gpus()
     ranges, model_file = planning.ranges(space), planning.model_file(save)
     problem = problems.load(problem, data_dir, **table)
     terminal.show_notes(problem.notes if verbose else ())
     wanted = optimizers if optimizer is None else optimizer
-    trainer, contenders = planning.prepare(problem, wanted, batch_size, schedule, epochs, False)
+    trainer, contenders = planning.prepare(problem, wanted, batch_size, schedule, epochs, "trials")
     samplers, epochs = planning.samplers(contenders, trials, ranges), contenders[0].epochs
     objective, current = metrics.objective(metric, trainer.metrics), None
     if trainer.current:
@@ -143,15 +150,20 @@ def compare(
     folder = files.prepare_folder(Path(output))
 
     store = Client(tracking_uri)
-    place = store.experiment(problem.name or "custom", chosen_experiment(experiment))
-    machines = cluster.machines(scheduler) if scheduler else [probes.machine()]
-    fingerprint = planning.fingerprint(trainer, epochs)
-    inputs = digest(fingerprint or fingerprints.unique(), machines)
-    inputs = digest(inputs, archive.generation(store, place, inputs, fresh))
-    named, entries = {x.name: x for x in contenders}, [*map(planning.entry, contenders)]
+    place = store.experiment(problem.name or "custom", store.chosen_experiment(experiment))
+    machines = cluster.machines(scheduler) if scheduler else [planning.this_machine()]
+    planning.announce(machines, bool(verbose))
+    reuse, identity = Reuse(store, place, fresh, resume), fingerprints.of_problem(trainer, epochs)
+    inputs = reuse.problem_key(Identity(digest(identity.digest, machines), identity.unproven))
+    named = {x.name: x for x in contenders}
+    entries = [
+        planning.entry(x, reuse.contender_key(fingerprints.of_contender(trainer, x), inputs))
+        for x in contenders
+    ]
     key = digest(inputs, epochs, trials, ranges)
     study = planning.study(trainer, entries, key, epochs, trials, seeds)
     study = planning.asking(study, objective, current)
+    study = dataclasses.replace(study, is_proven=reuse.is_proven)
     archive.close_half_written(store, place)
     storage = MlflowStorage(store, place, study, inputs)
 
@@ -168,7 +180,9 @@ def compare(
     else:
         first = racing.ask(driver.history)
         is_long = jobs is None and sum(map(len, first.waves)) + first.later >= helpers.FROM_RUNS
-        starting = workers.local(trainer, named, deadline, fingerprint if is_long else None)
+        starting = workers.local(
+            trainer, named, deadline, identity if is_long and study.is_proven else None
+        )
     try:
         with (
             starting as started,
@@ -193,7 +207,7 @@ def compare(
     comparison.report = files.write([comparison], folder)
     publishing.publish(comparison, comparison.report, storage, store, place)
     if picture:
-        files.save_picture([comparison], Path(picture))
+        _save_picture(comparison, Path(picture))
     if model_file and not was_interrupted:
         _save(comparison, problem, named, model_file)
     if json:
@@ -205,6 +219,17 @@ def compare(
     return comparison
 
 
+def _save_picture(comparison: Comparison, path: Path) -> None:
+    reason = "No contender has a curve."
+    try:
+        if files.save_picture([comparison], path):
+            comparison.picture = path.absolute()
+            return
+    except OSError as error:
+        reason = describe(error)
+    _warn_unsaved("picture", path, reason)
+
+
 def _save(
     comparison: Comparison, problem: Problem, contenders: Mapping[str, Contender], path: Path
 ) -> None:
@@ -212,9 +237,18 @@ def _save(
     reason = "No contender has a result."
     if best := comparison.best:
         trial = Trial("final", 1, best.setting.tuned)
-        result = Trainer(problem, once=True).run(contenders[best.entry.name], trial, path)
+        try:
+            result = Trainer(problem, "winner").run(contenders[best.entry.name], trial, path)
+        except KoptError as error:
+            result = Result(error=str(error))
         if not (result.error or result.diverged):
             comparison.saved = path.absolute()
             return
         reason = result.error or "The winner diverged this time."
-    warnings.warn(f"No model was saved. {reason}", stacklevel=2)
+    _warn_unsaved("model", path, reason)
+
+
+def _warn_unsaved(what: str, path: Path, reason: str) -> None:
+    """An exception would cost the user the verdict."""
+    old = f" {path} is still the old file." if path.exists() else ""
+    warnings.warn(f"No {what} was saved. {reason}{old}", stacklevel=2)

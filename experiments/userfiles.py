@@ -52,9 +52,10 @@ def _file_of(module: Any) -> str | None:
 
 def _modules_in(folder: Path) -> list[str]:
     """Those that an `import` finds there, by their top-level name."""
+    # A copy, which is made in one go, since another thread may be importing.
     return [
         name
-        for name, module in list(sys.modules.items())
+        for name, module in sys.modules.copy().items()
         if (file := _file_of(module))
         and file.startswith(str(folder / name.partition(".")[0]))
         and not (is_library(name) or name in ("__main__", "kopt_launcher"))
@@ -105,7 +106,9 @@ def load(reference: str) -> Any:
 
 def loaded_modules() -> list[str]:
     """The user's files, and the modules beside them that they import."""
-    files = {name: _file_of(x) for name, x in list(sys.modules.items()) if name.startswith(_PREFIX)}
+    files = {
+        name: _file_of(x) for name, x in sys.modules.copy().items() if name.startswith(_PREFIX)
+    }
     folders = {Path(str(file)).parent for file in files.values()}
     return [*files, *(name for folder in folders for name in _modules_in(folder))]
 

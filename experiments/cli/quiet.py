@@ -13,7 +13,7 @@ from ..storage import failures
 def configure() -> None:
     """For kopt's own commands. A variable that the user has set is left alone."""
     defaults = {
-        **failures.DEFAULTS,
+        **failures.PRIVATE,
         # MLflow logs a traceback for each error that it goes on to raise.
         "MLFLOW_LOGGING_LEVEL": "CRITICAL",
         "TF_CPP_MIN_LOG_LEVEL": "3",

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from ..errors import KoptError, unknown, whole_number
+from ..files import check_writable
 from ..report.console import Console
 from . import options, quiet
 
@@ -35,12 +36,12 @@ def report(
 ) -> None:
     """Rebuild the latest report from MLflow. Several problems get a performance profile."""
     from .. import publishing
-    from ..report.files import check_picture, prepare_folder, save_picture, write
+    from ..report.files import PICTURES, prepare_folder, save_picture, write
     from ..storage import archive
     from ..storage.client import Client
 
     if picture:
-        check_picture(picture)
+        check_writable(picture, PICTURES)
     store = Client(tracking_uri, create=False)
     found = archive.latest(store, problems or (), experiment)
     found = found if problems or everything else found[:1]
@@ -100,7 +101,7 @@ def paths(
         raise unknown("surface", surface, SURFACES)
     chosen = SURFACES[surface.lower()]
     steps = whole_number("steps", chosen.steps if steps is None else steps, 1, 100_000)
-    files.check_picture(output, (".png", ".svg", ".pdf", ".gif"))
+    check_writable(output, (*files.PICTURES, ".gif"))
     quiet.start_keras()
     from kopt.backend import backend
 

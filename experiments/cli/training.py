@@ -1,6 +1,8 @@
 """The subcommands that train a model or use one."""
 
 import functools
+import shlex
+import sys
 import time as clock
 from pathlib import Path
 from typing import Annotated
@@ -8,11 +10,12 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from ..errors import KoptError
+from ..errors import TrainingError
 from ..execution import budget as budgets
 from ..execution.gpus import share_gpus
 from ..problems.tables import options as table_options
 from ..report.console import Console
+from ..storage import uris
 from . import options, quiet
 from .showing import present
 
@@ -69,6 +72,13 @@ def compare(
     tracking_uri: options.TrackingUri = None,
     experiment: options.Experiment = None,
     fresh: Annotated[bool, Option("--fresh", help="Run finished trials again.")] = False,
+    resume: Annotated[
+        bool,
+        Option(
+            "--resume",
+            help="Use earlier trials even if kopt can't tell that your code is unchanged.",
+        ),
+    ] = False,
     output: options.Output = Path("kopt-reports"),
     picture: options.Picture = None,
     save: Annotated[
@@ -79,7 +89,7 @@ def compare(
     """Tune each optimizer alike, and say which is best."""
     began, allowed = clock.monotonic(), budgets.seconds_of(budget)
     was_interrupted = False
-    if jobs and jobs > 1:
+    if scheduler or (jobs and jobs > 1):
         share_gpus()
     table = table_options.among(locals())
     with quiet.stdout_reserved(as_json):
@@ -107,6 +117,7 @@ def compare(
             data_dir=data_dir,
             **table,
             fresh=fresh,
+            resume=resume,
             output=output,
             picture=picture,
             save=save,
@@ -117,7 +128,19 @@ def compare(
         except Interrupted as stop:
             comparison, was_interrupted = stop.comparison, True
     present([comparison], as_json)
-    raise typer.Exit(130 if was_interrupted else 1 if comparison.errors else 0)
+    if was_interrupted:
+        command = _resuming(comparison.study.is_proven, tracking_uri)
+        Console(stderr=True).print(f"\nTo carry on, run: {command}", soft_wrap=True)
+        raise typer.Exit(130)
+    is_unsaved = (save and not comparison.saved) or (picture and not comparison.picture)
+    raise typer.Exit(1 if comparison.errors or is_unsaved else 0)
+
+
+def _resuming(is_proven: bool, tracking_uri: str | None) -> str:
+    words = [x for x in sys.argv if x != "--fresh"]
+    if tracking_uri and uris.may_hold_secret(tracking_uri):
+        words = [x.replace(tracking_uri, "YOUR_URI") for x in words]
+    return shlex.join(words if is_proven or "--resume" in words else [*words, "--resume"])
 
 
 def train(
@@ -169,7 +192,7 @@ def train(
         )
     result = run.result
     if result.error:
-        raise KoptError(f"{run.entry.name} failed. {result.error}")
+        raise TrainingError(f"{run.entry.name} failed. {result.error}")
     terminal.show_run(run, save, Console(stderr=as_json))
     if as_json:
         terminal.print_run_json(run)

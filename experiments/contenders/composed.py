@@ -23,10 +23,6 @@ _USUAL_RATE = 0.001
 @dataclass(frozen=True, kw_only=True)
 class _ComposedSpec(OptimizerSpec):
     @property
-    def is_users(self) -> bool:
-        return True
-
-    @property
     def fixed(self) -> set[str]:
         return {RATE, "weight_decay", *self.defaults()}
 

@@ -27,10 +27,6 @@ class CurrentSpec(OptimizerSpec):
         return False
 
     @property
-    def is_users(self) -> bool:
-        return True
-
-    @property
     def label(self) -> str:
         """Such as `your Adam(0.001)`."""
         call = self._call({}).replace("learning_rate=", "", 1)

@@ -102,10 +102,6 @@ class OptimizerSpec:
         )
 
     @property
-    def is_users(self) -> bool:
-        return not self._home or bool(self.inner and self.inner.is_users)
-
-    @property
     def label(self) -> str:
         name = {"kopt": self._name.lower(), "keras": f"keras.{self._name}"}.get(self._home)
         excluded = {k: x for k, x in self.options.items() if k == "exclude_from_weight_decay"}

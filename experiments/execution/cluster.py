@@ -42,7 +42,7 @@ class DaskWorker(RemoteWorker):
                 continue
             except (KilledWorker, FutureCancelledError):
                 return None
-        raise KoptError("The Dask cluster has no workers left. Run again to resume.")
+        raise KoptError("The Dask cluster has no workers left. Run again with --resume.")
 
     def _run_or_retry(self, contender: Contender, trial: Trial, task: bytes) -> Result | None:
         try:
@@ -51,7 +51,7 @@ class DaskWorker(RemoteWorker):
             raise
         except Exception as error:
             raise KoptError(
-                f"The Dask cluster failed. Run again to resume. {describe(error)}"
+                f"The Dask cluster failed. Run again with --resume. {describe(error)}"
             ) from error
 
 

@@ -10,6 +10,7 @@ import math
 from concurrent.futures import Future
 from typing import Any
 
+import cloudpickle
 import keras
 import loky
 import psutil
@@ -18,10 +19,9 @@ from kopt.backend import backend
 
 from ..contenders.contender import Contender
 from ..problems import callbacks
-from ..records import Result, Trial
+from ..records import Identity, Result, Trial
 from ..training import fingerprints
 from ..training.trainer import Trainer
-from . import remote
 from .processes import ProcessWorker
 
 FROM_RUNS = 300
@@ -36,7 +36,7 @@ def count(trainer: Trainer) -> int:
         return 0
     weights = sum(math.prod(v.shape) for v in trainer.model.weights)
     data = sum(x.nbytes for x in keras.tree.flatten(problem.train.data) if x is not None)
-    is_plain = all(map(callbacks.acts_between_epochs, callbacks.made(problem.callbacks)))
+    is_plain = all(map(callbacks.acts_between_epochs, callbacks.for_comparison(problem.callbacks)))
     if weights > _MOST_WEIGHTS or data > _MOST_DATA_BYTES or not is_plain:
         return 0
     return min(_MOST, loky.cpu_count() - 1, psutil.virtual_memory().available // _BYTES_EACH)
@@ -46,7 +46,7 @@ class Helper(ProcessWorker):
     # The parent can't hand out trials while it runs one.
     lookahead = 1.0
 
-    def __init__(self, *study: Any, epochs: int, fingerprint: str) -> None:
+    def __init__(self, *study: Any, epochs: int, fingerprint: Identity) -> None:
         super().__init__(*study, jobs=1)
         # As many threads as the parent has, since their number decides the order of sums.
         self._environment = {"OMP_WAIT_POLICY": "PASSIVE"}
@@ -56,7 +56,7 @@ class Helper(ProcessWorker):
         self._thread.submit(self._join)
 
     def _join(self) -> None:
-        task = remote.dumps(functools.partial(fingerprints.of_problem, epochs=self._epochs))
+        task = cloudpickle.dumps(functools.partial(fingerprints.of_problem, epochs=self._epochs))
         with contextlib.suppress(Exception):
             self._has_joined = self._run(task) == self._fingerprint
 

@@ -27,9 +27,14 @@ def _initializer() -> Callable[[int], None]:
         import threading
         import time
 
+        import psutil
+
         def die_with_parent() -> None:
-            while os.getppid() == parent:
-                time.sleep(0.5)
+            # On Windows, `os.getppid` goes on naming a parent that has died.
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process = psutil.Process(parent)
+                while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                    time.sleep(0.5)
             os._exit(1)
 
         threading.Thread(target=die_with_parent, daemon=True).start()
@@ -43,10 +48,12 @@ def _initializer() -> Callable[[int], None]:
 
 
 class ProcessWorker(RemoteWorker):
-    def __init__(self, *study: Any, jobs: int) -> None:
+    def __init__(self, *study: Any, jobs: int, card: str | None = None) -> None:
         super().__init__(*study)
         threads = max(1, loky.cpu_count() // jobs)
         self._environment = {f"{name}_THREADS": str(threads) for name in _THREAD_LIMITS}
+        if card is not None:
+            self._environment["CUDA_VISIBLE_DEVICES"] = card
         self._process: Any = None
 
     def _run(self, task: bytes) -> Any:

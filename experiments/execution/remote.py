@@ -11,30 +11,26 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import cloudpickle
-import keras
 
 from .. import problems, userfiles
 from ..contenders.contender import Contender
 from ..errors import KoptError, describe
 from ..problems.problem import Problem
 from ..records import Result, Trial
+from ..training import keras_settings
 from ..training.trainer import Trainer
 
 
-def dumps(value: Any) -> bytes:
+def pack(problem: Problem) -> bytes:
     # A worker can't import the user's files, so their contents travel too.
     for name in userfiles.loaded_modules():
         cloudpickle.register_pickle_by_value(sys.modules[name])
-    return cloudpickle.dumps(value)
-
-
-def pack(problem: Problem) -> bytes:
-    context = (keras.config.floatx(), keras.config.dtype_policy().name)
+    settings = keras_settings.current()
     try:
-        return dumps((context, problem))
+        return cloudpickle.dumps((settings, problem))
     except Exception as error:
         if problem.source:
-            return dumps((context, problem.source))
+            return cloudpickle.dumps((settings, problem.source))
         raise KoptError(
             "The problem can't be sent to other processes. Give a `tf.data` stream as a function "
             f"that makes it. ({describe(error)})"
@@ -59,26 +55,21 @@ def work(study: str, package: bytes | None, task: bytes) -> Any:
             _current.clear()
             gc.unfreeze()
             userfiles.forget()
-            context, problem = cloudpickle.loads(package)
-            _enter(*context)
-            _current[study] = context, Trainer(problems.load(problem))
+            settings, problem = cloudpickle.loads(package)
+            keras_settings.apply(settings)
+            _current[study] = settings, Trainer(problems.load(problem))
             # Otherwise each full collection walks the million objects that the imports made.
             gc.collect()
             gc.freeze()
-        context, trainer = _current[study]
-        _enter(*context)
+        settings, trainer = _current[study]
+        # Keras keeps some for each thread, and Dask has several.
+        keras_settings.apply(settings)
         return cloudpickle.loads(task)(trainer)
 
 
 def _timed(contender: Contender, trial: Trial, trainer: Trainer) -> Result:
     start, result = time.monotonic(), trainer.run(contender, trial)
     return dataclasses.replace(result, seconds=time.monotonic() - start)
-
-
-def _enter(floatx: str, policy: str) -> None:
-    # Keras keeps the policy for each thread, and Dask has several.
-    keras.config.set_floatx(floatx)
-    keras.config.set_dtype_policy(policy)
 
 
 class RemoteWorker:
@@ -98,7 +89,7 @@ class RemoteWorker:
 
     def submit(self, contender: str, trial: Trial) -> Future[Result | None]:
         chosen = self._contenders[contender]
-        task = dumps(functools.partial(_timed, chosen, trial))
+        task = cloudpickle.dumps(functools.partial(_timed, chosen, trial))
         return self._thread.submit(self._run_or_retry, chosen, trial, task)
 
     def _run_or_retry(self, contender: Contender, trial: Trial, task: bytes) -> Result | None:

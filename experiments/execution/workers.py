@@ -8,9 +8,9 @@ from concurrent.futures import Future
 
 from ..contenders.contender import Contender
 from ..errors import KoptError
-from ..records import Result, Trial
+from ..records import Identity, Result, Trial
 from ..training.trainer import Trainer
-from . import cluster, helpers, remote
+from . import cluster, gpus, helpers, remote
 from .driver import Worker, finished
 from .processes import ProcessWorker
 
@@ -40,7 +40,10 @@ class LocalWorker:
 
 @contextlib.contextmanager
 def local(
-    trainer: Trainer, contenders: Mapping[str, Contender], deadline: float, fingerprint: str | None
+    trainer: Trainer,
+    contenders: Mapping[str, Contender],
+    deadline: float,
+    fingerprint: Identity | None,
 ) -> Iterator[list[Worker]]:
     """This process, and helpers that find this `fingerprint` for the problem, if there is one."""
     others, epochs = [], next(iter(contenders.values())).epochs
@@ -76,7 +79,12 @@ def elsewhere(
         workers: list[remote.RemoteWorker]
         if scheduler is None:
             stack.enter_context(_without_loky_warnings())
-            workers = [ProcessWorker(*study, jobs=jobs) for _ in range(jobs)]
+            # A model that spans several cards needs to see them all.
+            cards = [] if trainer.runner.setup.is_distributed else gpus.visible()
+            workers = [
+                ProcessWorker(*study, jobs=jobs, card=cards[i % len(cards)] if cards else None)
+                for i in range(jobs)
+            ]
         else:
             client = stack.enter_context(contextlib.closing(cluster.connect(scheduler)))
             shared = client.scatter([package], broadcast=True, hash=False)

@@ -69,7 +69,7 @@ def load(problem: Any, data_dir: str | Path | None = None, **table_options: Any)
         options = {"data_dir": Path(data_dir)} if data_dir else {}
         make = getattr(importlib.import_module(f".builtin.{module}", __name__), function)
         found = make(*arguments, **options)
-        found.name = name
+        found.name, found.is_small = name, True
         return found
     return _from_file(text)
 

@@ -14,25 +14,30 @@ from ..userfiles import is_library
 Callback: TypeAlias = keras.callbacks.Callback
 _RATE_SETTERS = (callbacks.ReduceLROnPlateau, callbacks.LearningRateScheduler)
 _BETWEEN_EPOCHS = (callbacks.EarlyStopping, callbacks.TerminateOnNaN, *_RATE_SETTERS)
-_WRITERS = (callbacks.ModelCheckpoint, callbacks.CSVLogger, callbacks.TensorBoard)
+WRITERS = {
+    callbacks.ModelCheckpoint: "filepath",
+    callbacks.CSVLogger: "filename",
+    callbacks.TensorBoard: "log_dir",
+}
+"""Keras's callbacks that write, and the attribute that says where."""
+_BACKUPS = (callbacks.BackupAndRestore, callbacks.OrbaxCheckpoint)
 
 
-def made(make: Callable[[], Any] | None, many_trials: bool = True) -> list[Callback]:
-    """New ones for a trial.
-
-    Many trials would overwrite the user's files, and resume from each other's backups. So Keras's
-    callbacks that write are left out, unless one of the user's own may read what they wrote.
-    """
+def made(make: Callable[[], Any] | None) -> list[Callback]:
+    """New ones, as for the user's own `fit`."""
     try:
         found = [x for x in keras.tree.flatten(make() if make else []) if x is not None]
     except Exception as error:
         raise KoptError(f"Calling `callbacks` failed. {describe(error)}") from error
     if strays := [x for x in found if not isinstance(x, callbacks.Callback)]:
         raise KoptError(f"`callbacks` must return Keras callbacks. Received: {strays[0]!r}")
-    if not many_trials:
-        return found
-    found = [x for x in found if not isinstance(x, callbacks.BackupAndRestore)]
-    others = [x for x in found if type(x) not in _WRITERS]
+    return found
+
+
+def for_comparison(make: Callable[[], Any] | None) -> list[Callback]:
+    """Without backups, and without writers unless another callback may read what they wrote."""
+    found = [x for x in made(make) if not isinstance(x, _BACKUPS)]
+    others = [x for x in found if type(x) not in WRITERS]
     return others if all(map(acts_between_epochs, others)) else found
 
 

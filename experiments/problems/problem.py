@@ -15,6 +15,8 @@ from .resampling import Pool, Resampler, classes_of
 from .splits import Arrays
 from .streams import Stream, is_stream
 
+_SMALL_MODELS_BATCH = 512
+
 
 class Splits(NamedTuple):
     train: Any
@@ -45,6 +47,9 @@ class Problem:
         notes: Sentences for the report, such as how the data were prepared.
     """
 
+    is_small = False
+    """Whether the model is known to take little memory, and to score alike in any batches."""
+
     @known_keywords
     def __init__(
         self,
@@ -71,7 +76,7 @@ class Problem:
         self.build_model, self.name, self.notes = build_model, name, notes
         self.epochs, self.callbacks = epochs, callbacks
         self.class_weight = None if class_weight is None else weighting.checked(class_weight)
-        examples = trial_callbacks.made(callbacks)
+        examples = trial_callbacks.for_comparison(callbacks)
         self.sets_rate = any(map(trial_callbacks.sets_rate, examples))
         self._is_watched = any(map(trial_callbacks.may_watch_validation, examples))
         self.batch_size = whole_number("batch_size", batch_size, 1, 10**9)
@@ -159,6 +164,13 @@ class Problem:
             whole.take(apart, "test") if len(apart) else self._given.test,
             None if stopping is None else whole.take(stopping, "stopping"),
         )
+
+    def evaluation_batch_size(self, batch_size: int | str) -> int:
+        """For a contender that trains on batches of this size."""
+        if self.is_small:
+            return _SMALL_MODELS_BATCH
+        own = self.train.batch_length(batch_size) if self.train.is_stream else self.batch_size
+        return own if isinstance(batch_size, str) else min(own, batch_size)
 
     def on_one_split(self, seed: int = 0) -> "Problem":
         """A copy that gives every seed this replicate's data."""

@@ -25,6 +25,10 @@ def hash_arrays(arrays: Iterable[Any], hasher: Any = None) -> str:
     return hasher.hexdigest()
 
 
+def _is_texts(data: Any) -> bool:
+    return isinstance(data, list) and bool(data) and all(isinstance(x, str | bytes) for x in data)
+
+
 def _to_arrays(data: Any, split: str) -> Any:
     if isinstance(data, dict):
         return {name: _to_arrays(x, split) for name, x in data.items()}
@@ -46,9 +50,12 @@ def _to_arrays(data: Any, split: str) -> Any:
                 "columns to a model with named inputs."
             )
         data = data.to_numpy("float64", na_value=np.nan)
-    array = np.asarray(data)
+    # As objects, or else each text would take the room of the longest.
+    array = np.asarray(data, object if _is_texts(data) else None)
     if array.ndim == 0:
         raise KoptError(f"The {split} data must be arrays. Received: {type(data).__name__}")
+    if array.dtype.kind in "SU":
+        return array.astype(object)
     # As `fit` does.
     return array.astype(keras.config.floatx(), copy=False) if array.dtype.kind == "f" else array
 
@@ -59,7 +66,7 @@ class Arrays:
     is_stream = False
 
     def __init__(self, data: Any, split: str) -> None:
-        parts = data if isinstance(data, tuple | list) else (data,)
+        parts = data if isinstance(data, tuple | list) and not _is_texts(data) else (data,)
         if not 1 <= len(parts) <= 3:
             raise KoptError(f"`{split}` must be (x, y) or (x, y, sample_weight).")
         self.data = tuple(_to_arrays(part, split) for part in parts)
@@ -98,11 +105,6 @@ class Arrays:
 
     def fingerprint(self, epochs: int) -> str:
         return repr(self.map(lambda x: hash_arrays([x])))
-
-    @property
-    def evaluation_batch_size(self) -> int:
-        numbers_per_example = sum(math.prod(x.shape[1:]) for x in self._leaves())
-        return 512 if numbers_per_example < 2048 else 64
 
     def orders(self, seed: int) -> Iterator[np.ndarray]:
         """Each epoch's order of the rows. The seed alone decides them."""

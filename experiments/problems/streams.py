@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import hashlib
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import keras
 
 from ..errors import KoptError
+from ..records import digest
 from ..seeding import ODD_SEED, seed_all, untouched_random_state
 from . import weighting
 from .splits import Arrays, hash_arrays
@@ -77,7 +77,7 @@ class Stream:
 
     def epochs(self, seed: int) -> Iterator[Iterator[Any]]:
         """Each epoch's batches, which must all be taken before the next epoch's."""
-        count, dataset = self._census[0], self.open(seed)
+        count, dataset = len(self._batch_lengths), self.open(seed)
         # Once TensorFlow has a seed, each new iterator draws the same noise. So one serves all.
         endless = self.one_pass(dataset.repeat()) if is_tf_data(dataset) else None
         while True:
@@ -91,36 +91,46 @@ class Stream:
 
     def forget(self) -> None:
         """What the stream reads may have changed since it was counted."""
-        self.__dict__.pop("_census", None)
+        self.__dict__.pop("_batch_lengths", None)
 
     @functools.cached_property
     @untouched_random_state()
-    def _census(self) -> tuple[int, int]:
-        """The batches and the examples of one pass."""
-        batches, examples = 0, 0
+    def _batch_lengths(self) -> list[int]:
+        """The length of each batch in one pass."""
+        lengths = []
         for batch in self.one_pass(self.open(0)):
             first = _parts(batch)[0]
             if len(first.shape) == 0:
                 raise KoptError(f"The {self.split} stream gives single examples. Batch it.")
-            batches, examples = batches + 1, examples + first.shape[0]
-        if not batches:
+            lengths.append(first.shape[0])
+        if not lengths:
             raise KoptError(f"The {self.split} stream is empty.")
-        return batches, examples
+        return lengths
 
     def batch_count(self, batch_size: int | str) -> int:
-        return self._census[0]
+        return len(self._batch_lengths)
+
+    def batch_length(self, batch_size: int | str) -> int:
+        return min(self._batch_lengths[:-1] or self._batch_lengths)
 
     @property
     def examples(self) -> int:
-        return self._census[1]
+        return sum(self._batch_lengths)
 
     @untouched_random_state()
-    def fingerprint(self, epochs: int) -> str:
-        """A hash of the contents in each of so many epochs, since any may differ from the first."""
-        hasher = hashlib.sha256()
-        for batch in itertools.chain.from_iterable(itertools.islice(self.epochs(ODD_SEED), epochs)):
-            hash_arrays((x for part in _parts(batch) for x in _dense_parts(part)), hasher)
-        return hasher.hexdigest()
+    def fingerprint(self, epochs: int) -> str | None:
+        """A hash of so many epochs, since any may differ. None if the seed doesn't decide them."""
+
+        def hashes(count: int) -> list[str]:
+            return [
+                hash_arrays(
+                    x for batch in epoch for part in _parts(batch) for x in _dense_parts(part)
+                )
+                for epoch in itertools.islice(self.epochs(ODD_SEED), count)
+            ]
+
+        found = hashes(epochs)
+        return digest(found) if hashes(1) == found[:1] else None
 
 
 def _whole_epoch(dataset: keras.utils.PyDataset) -> Iterator[Any]:

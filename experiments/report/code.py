@@ -8,20 +8,20 @@ def of_winner(board: Leaderboard) -> str | None:
     if board.best is None or not board.has_learned:
         return None
     run, size = board.best.finals[0], board.best.entry.batch_size
-    # Runs from before these facts were logged have neither.
+    # Runs of format 1 have neither of these facts.
     arguments = run.result.facts.get("kopt.compile", "loss=model.loss")
-    given = ["optimizer=optimizer", *arguments.splitlines()]
-    is_short, lines = len(arguments) < 50, ["model.compile(", *(f"{x}," for x in given)]
     own = run.result.facts.get("kopt.imports", "").splitlines()
     imports = [f"import {x}" for x in ("keras", "kopt") if f"{x}." in run.code + arguments]
     batch = {"full": "batch_size=len(x), ", "stream": ""}.get(str(size), f"batch_size={size}, ")
-    return "\n".join(
-        [
-            *imports,
-            *own,
-            "",
-            f"optimizer = {run.code}",
-            f"model.compile({', '.join(given)})" if is_short else "\n    ".join(lines) + "\n)",
-            f"# Then fit with {batch}epochs={board.study.epochs}.",
-        ]
-    ).strip()
+    advice = f"# Then fit with {batch}epochs={board.study.epochs}."
+    lines = [*imports, *own, "", f"optimizer = {run.code}", _compile(arguments), advice]
+    return "\n".join(lines).strip()
+
+
+def _compile(arguments: str) -> str:
+    if not arguments:
+        return "# Pass it to `compile` where you build your model, so that your own metrics stay."
+    given = ["optimizer=optimizer", *arguments.splitlines()]
+    if len(arguments) < 50:
+        return f"model.compile({', '.join(given)})"
+    return "\n    ".join(["model.compile(", *(f"{x}," for x in given)]) + "\n)"

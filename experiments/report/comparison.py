@@ -21,6 +21,7 @@ class Comparison(Leaderboard):
         errors: The message of each contender that raised an exception.
         report: The path of the HTML report.
         saved: The path of the winner's model, if it was saved.
+        picture: The path of the picture, if it was saved.
 
     Args:
         study: What was compared.
@@ -40,6 +41,7 @@ class Comparison(Leaderboard):
         self._makers = makers or {}
         self.report: Path | None = None
         self.saved: Path | None = None
+        self.picture: Path | None = None
         if study.finished:
             self.errors |= dict.fromkeys(self.incomplete, "Its runs are missing from the store.")
 

@@ -13,6 +13,7 @@ from matplotlib import ticker
 from matplotlib.figure import Figure
 
 from ..analysis.leaderboard import Standing
+from ..files import replacing
 from . import palette
 from .charts import loss_limits, loss_ratios
 from .comparison import Comparison
@@ -140,12 +141,15 @@ def profile(comparisons: Sequence[Comparison]) -> Figure | None:
 
 @style
 def save(figure: Figure, path: Path) -> None:
-    figure.savefig(path, dpi=100)
+    with replacing(path) as partial:
+        figure.savefig(partial, dpi=100)
 
 
-def save_picture(comparisons: Sequence[Comparison], path: Path) -> None:
+def save_picture(comparisons: Sequence[Comparison], path: Path) -> bool:
     """One comparison's curves, or the profile of several."""
-    if comparisons[0].standings:
-        figure = profile(comparisons) if len(comparisons) > 1 else curves(comparisons[0])
-        if figure:
-            save(figure, path)
+    if not comparisons[0].standings:
+        return False
+    figure = profile(comparisons) if len(comparisons) > 1 else curves(comparisons[0])
+    if figure:
+        save(figure, path)
+    return bool(figure)

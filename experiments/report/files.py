@@ -12,6 +12,7 @@ from . import page, tables
 from .comparison import Comparison
 
 FOLDER = "kopt-reports"
+PICTURES = (".png", ".svg", ".pdf")
 
 
 def prepare_folder(folder: Path) -> Path:
@@ -35,15 +36,9 @@ def write(comparisons: Sequence[Comparison], folder: Path) -> Path:
     return (folder / f"{stem}.html").absolute()
 
 
-def check_picture(path: Path, suffixes: Sequence[str] = (".png", ".svg", ".pdf")) -> None:
-    if path.suffix.lower() not in suffixes or not path.parent.is_dir():
-        raise KoptError(
-            f"Can't write {path}: name a {', '.join(suffixes)} file in a folder that exists."
-        )
-
-
-def save_picture(comparisons: Sequence[Comparison], path: Path) -> None:
+def save_picture(comparisons: Sequence[Comparison], path: Path) -> bool:
+    """False if there is nothing to draw."""
     # Matplotlib takes a second to import.
     from . import figures
 
-    figures.save_picture(comparisons, path)
+    return figures.save_picture(comparisons, path)

@@ -132,7 +132,8 @@ def caveats(board: Leaderboard) -> list[str]:
     study, notes = board.study, []
     if not study.finished:
         waiting = len(study.contenders) - len(board.standings) - len(board.errors)
-        note = "This study is unfinished. The same command carries on from here."
+        command = "command" if study.is_proven else "command, with --resume,"
+        note = f"This study is unfinished. The same {command} carries on from here."
         notes.append(
             f"{note} It has yet to run {counted(waiting, 'contender')}." if waiting else note
         )

@@ -4,7 +4,6 @@ import dataclasses
 import json
 import math
 import time
-import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -12,18 +11,10 @@ from ..analysis.baselines import Scores
 from ..errors import KoptError, unknown
 from ..records import Run, Study, digest
 from . import codec
-from .client import Client, chosen_experiment
+from .client import Client
 
 _LATEST = "kopt.latest"
 _REPORTED_CURVES = ("train_loss", "updates", "examples", "train_seconds")
-
-
-def generation(store: Client, experiment: str, inputs: str, fresh: bool) -> str:
-    """Starting over makes a new generation of trials. It deletes nothing."""
-    name = f"kopt.generation.{inputs}"
-    if fresh:
-        store.tag_experiment(experiment, name, uuid.uuid4().hex[:8])
-    return store.experiment_tags(experiment).get(name, "")
 
 
 def close_half_written(store: Client, experiment: str) -> None:
@@ -70,7 +61,7 @@ def latest(
     """The experiment and last comparison of these problems; or of all, the newest first."""
     manifests = [
         (at, json.loads(text))
-        for at, tags in store.experiments(_LATEST, chosen_experiment(experiment)).items()
+        for at, tags in store.experiments(_LATEST, store.chosen_experiment(experiment)).items()
         for name, text in tags.items()
         if name.startswith(_LATEST)
     ]

@@ -123,7 +123,7 @@ class TrackingCallback(keras.callbacks.Callback):
             self._totals = {name: logged.metrics.get(name, 0.0) for name in _TOTALS}
             if "updates" in logged.metrics:
                 self._updates = _number(self.model.optimizer.iterations)
-        chosen = None if self.experiment else client.chosen_experiment(None)
+        chosen = None if self.experiment or active else store.chosen_experiment()
         run = active or store.start(store.experiment(self.experiment or "fit", chosen), name, {})
         self.run_id, self._outbox, self._owns_run = run, Outbox(store, run), not active
         # Keras tells a callback nothing when `fit` raises.

@@ -29,13 +29,16 @@ def _guarded(method: Callable[..., Any]) -> Callable[..., Any]:
     def guarded(store: "Client", *args: Any, **kwargs: Any) -> Any:
         # MLflow logs the errors that it goes on to raise, and the libraries below it their URIs.
         silenced = logging.CRITICAL if uris.may_hold_secret(store.uri) else logging.NOTSET
-        try:
-            with failures.environment(store.settings), failures.no_logs(silenced):
-                return method(store, *args, **kwargs)
-        except KoptError:
-            raise
-        except Exception as error:
-            message = failures.message(error, store.uri)
+        for settings in store.attempts:
+            try:
+                with failures.environment(settings), failures.no_logs(silenced):
+                    return method(store, *args, **kwargs)
+            except KoptError:
+                raise
+            except Exception as error:
+                message = failures.message(error, store.uri)
+                if not failures.may_be_busy(error):
+                    break
         # Raised out here, so that no chained exception shows a password.
         raise StoreError(message)
 
@@ -46,11 +49,14 @@ class Client:
     """MLflow's default store, or the one at a URI.
 
     Attributes:
-        settings: MLflow's environment variables during each call, unless the user has set them.
+        attempts: MLflow's environment variables for each attempt at a call, unless the user has set
+            them. Only a server that may be busy gets more than the first.
     """
 
+    attempts: tuple[Mapping[str, str], ...] = (failures.DEFAULTS, failures.PRIVATE)
+
     def __init__(self, uri: str | Path | None = None, create: bool = True) -> None:
-        self.uri, self.settings = uris.normalized(str(uri or _default_uri())), failures.DEFAULTS
+        self.uri = uris.normalized(str(uri or _default_uri()))
         self.file = uris.file_of(self.uri)
         if self.file and not create and not self.file.exists():
             raise KoptError(f"There is no {self.file} yet. Run `kopt compare` first.")
@@ -60,7 +66,28 @@ class Client:
     def _connect(self) -> None:
         if self.file:
             database.create(self.file, _initialize)
-        self._mlflow = _mlflow().MlflowClient(self.uri)
+        # MLflow makes the tables of an empty database as it connects.
+        with database.locked(self.uri):
+            self._mlflow = _mlflow().MlflowClient(self.uri)
+
+    @_guarded
+    def chosen_experiment(self, name: str | None = None) -> str | None:
+        """The name that the user has given, here or in one of MLflow's variables."""
+        name = name or os.environ.get("MLFLOW_EXPERIMENT_NAME")
+        number = os.environ.get("MLFLOW_EXPERIMENT_ID")
+        # `mlflow.set_experiment` sets that too, and a number means nothing in another store.
+        is_foreign = _mlflow().is_tracking_uri_set() and uris.normalized(_default_uri()) != self.uri
+        if name or not number or is_foreign:
+            return name or None
+        try:
+            return self._mlflow.get_experiment(number).name
+        except _mlflow().MlflowException as error:
+            if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
+                raise
+        raise KoptError(
+            f"MLFLOW_EXPERIMENT_ID is {number}, but {uris.shown(self.uri)} has no such experiment. "
+            "Unset it, or name an experiment with --experiment."
+        )
 
     @_guarded
     def experiment(self, problem: str, chosen: str | None = None) -> str:
@@ -116,6 +143,12 @@ class Client:
         """Oldest first. The condition must hold no text of the user's."""
         search = functools.partial(self._mlflow.search_runs, [experiment], condition)
         return list(_pages(search, order_by=["attributes.start_time ASC"]))
+
+    @_guarded
+    def latest_run(self, experiment: str, condition: str) -> Any | None:
+        order = ["attributes.end_time DESC"]
+        found = self._mlflow.search_runs([experiment], condition, max_results=1, order_by=order)
+        return found[0] if found else None
 
     @_guarded
     def history(self, run: str, metric: str) -> list[float]:
@@ -233,10 +266,6 @@ def _default_uri() -> str:
     uri = mlflow.get_tracking_uri()
     # MLflow quotes the folder of its own default, which SQLAlchemy 2.0 doesn't undo.
     return uri if mlflow.is_tracking_uri_set() or not uri.startswith("sqlite:") else "mlflow.db"
-
-
-def chosen_experiment(name: str | None) -> str | None:
-    return name or os.environ.get("MLFLOW_EXPERIMENT_NAME") or None
 
 
 def active_run() -> str | None:

@@ -5,16 +5,14 @@ import logging
 import os
 import re
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from ..errors import describe
 from . import uris
 
-DEFAULTS = {
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    "MLFLOW_MODEL_CATALOG_URI": "",
-    # MLflow would otherwise try a dead server for four minutes.
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "3",
-}
+PRIVATE = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
+# Left to itself, MLflow tries for four minutes, which suits a busy server but not a dead one.
+DEFAULTS = PRIVATE | {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "3"}
 IMPATIENT = DEFAULTS | {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "10"}
 # For a URI with a secret, these words are all that is passed on of a library's message.
 _CAUSES = {
@@ -48,6 +46,14 @@ def no_logs(up_to: int) -> Iterator[None]:
         logging.disable(before)
 
 
+def may_be_busy(error: Any) -> bool:
+    """Whether a server answered, with a status such as 429. MLflow takes a proxy's for a 500."""
+    if not hasattr(error, "get_http_status_code"):
+        return False
+    has_answered = hasattr(error, "json") or "failed with error code" in str(error)
+    return has_answered and error.get_http_status_code() >= 429
+
+
 def message(error: Exception, uri: str) -> str:
     where, cause = uris.shown(uri), error.__cause__ or error
     if "migrate-filestore" in str(error):
@@ -59,10 +65,9 @@ def message(error: Exception, uri: str) -> str:
         return f"MLflow failed at {where}. It needs the module {cause.name}, which isn't installed."
     known = (words for sign, words in _CAUSES.items() if re.search(sign, f"{error} {cause}"))
     if uris.may_hold_secret(uri):
-        other = (
-            f"It raised {type(cause).__name__}, whose text may hold a password and isn't shown. "
-            "Percent-encode any / # ? @ or [ in a password."
-        )
+        other = f"It raised {type(cause).__name__}, whose text may hold a password and isn't shown."
+        if re.search(r"://.*[/#?@\[].*@", uri):
+            other += " Percent-encode any / # ? @ or [ in a password."
     else:
         other = describe(cause).partition("\n[SQL:")[0]
     return f"MLflow failed at {where}. {next(known, other)}"

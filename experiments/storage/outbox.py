@@ -18,7 +18,7 @@ class Outbox:
 
     def __init__(self, store: Client, run: str) -> None:
         self._store, self._run = store, run
-        store.settings = failures.IMPATIENT
+        store.attempts = (failures.IMPATIENT,)
         self._points: list[Point] = []
         self._params: dict[str, Any] = {}
         self._tags: dict[str, str] = {}

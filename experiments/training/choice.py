@@ -1,14 +1,22 @@
 """The rule that picks a runner. It looks at no clock, so it always picks alike."""
 
+from collections.abc import Callable
+
 import keras
+import numpy as np
 
 from kopt.backend import backend
 
+from ..errors import KoptError
 from ..problems import callbacks
 from ..problems.streams import is_loader
+from ..seeding import seed_all
+from . import configs, probes
 from .fit import FitRunner
-from .runner import Runner
+from .runner import CompiledRunner, Runner
 from .setup import Setup
+
+_OWN_LOOP = ("fit", "evaluate", "make_train_function", "make_test_function")
 
 
 def _needs_fit(setup: Setup) -> str | None:
@@ -16,15 +24,15 @@ def _needs_fit(setup: Setup) -> str | None:
     model, problem = setup.model, setup.problem
     splits = [x for x in (problem.train, problem.validation, problem.test) if x]
     streams = [x.open(0) for x in splits if x.is_stream]
-    own_callbacks = callbacks.made(problem.callbacks, many_trials=not setup.once)
     reasons = {
         "the backend": backend.name not in ("tensorflow", "jax"),
         "run_eagerly": model.run_eagerly,
-        "a callback": not all(map(callbacks.acts_between_epochs, own_callbacks)),
+        "a callback": not all(map(callbacks.acts_between_epochs, setup.new_callbacks())),
         "a DataLoader": any(map(is_loader, streams)),
-        "the model's own fit": _overrides(model, "fit", "evaluate", "make_train_function"),
-        "replicas": setup.replicas > 1 or keras.distribution.distribution() is not None,
+        "the model's own fit": _overrides(model, *_OWN_LOOP),
+        "replicas": setup.is_distributed,
         "other optimizers": setup.others,
+        "a limit in keras.config": keras.config.max_epochs() or keras.config.max_steps_per_epoch(),
     }
     if backend.name == "jax":
         reasons |= {
@@ -40,15 +48,50 @@ def _overrides(model: keras.Model, *methods: str) -> bool:
     return any(name in vars(owner) for owner in own for name in methods)
 
 
-def choose(setup: Setup) -> tuple[Runner, str | None]:
-    """The runner, and the reason if that is plain `fit`."""
-    if reason := _needs_fit(setup):
-        return FitRunner(setup), reason
+def _compiled_runner(setup: Setup) -> CompiledRunner:
     if backend.name == "tensorflow":
         from .tensorflow.runner import TensorFlowRunner
 
-        return TensorFlowRunner(setup), None
+        return TensorFlowRunner(setup)
     from .jax import JaxRunner
 
-    runner = JaxRunner(setup)
-    return (FitRunner(setup), "convolutions on a CPU") if runner.has_slow_loop else (runner, None)
+    return JaxRunner(setup)
+
+
+def _agrees(runner: Runner, reference: FitRunner) -> bool:
+    """In two passes, since a metric may keep state in Python, or keep some through a reset."""
+    problem, first = runner.setup.problem, probes.copies(runner.variables)
+    split, size = problem.validation, problem.evaluation_batch_size("full")
+    if not split.is_stream:
+        split = split.take(np.arange(min(split.examples, 2 * size + 1)), "validation")
+    rows = []
+    for each in (runner, reference):
+        each.load(first)
+        seed_all(0)
+        rows.append([each.evaluate(split, size) for _ in range(2)])
+    runner.load(first)
+    return all(
+        ours.keys() == theirs.keys()
+        and np.allclose([ours[x] for x in theirs], [*theirs.values()], 1e-4, 1e-7, equal_nan=True)
+        for ours, theirs in zip(*rows, strict=True)
+    )
+
+
+def choose(new_setup: Callable[[], Setup]) -> tuple[Runner, str | None]:
+    """The runner, and the reason if that is plain `fit`."""
+    setup = new_setup()
+    if reason := _needs_fit(setup):
+        return FitRunner(setup), reason
+    try:
+        runner = _compiled_runner(setup)
+        if runner.has_slow_loop:
+            return FitRunner(setup), "convolutions on a CPU"
+        if not configs.users_code(setup.model.metrics) or _agrees(runner, FitRunner(new_setup())):
+            return runner, None
+        reason = "a metric that only `evaluate` gets right"
+    except KoptError:
+        raise
+    except Exception:
+        # If the model itself is at fault, `fit` says so in its own words.
+        reason = "a step or metric that can't be traced"
+    return FitRunner(new_setup()), reason

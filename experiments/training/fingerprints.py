@@ -1,74 +1,108 @@
-"""Hashes of all that decides a trial's result. Where kopt can't tell, they are random."""
+"""Hashes of the values that decide a trial's result, and what of the user's they can't cover."""
 
+import contextlib
+import dataclasses
 import functools
-import uuid
+import importlib.metadata
 from pathlib import Path
+from typing import Any
 
+import keras
 from keras import ops
 
 import kopt
 from kopt.backend import backend
-from kopt.backend.keras_internals import exclusions, variable_key
+from kopt.backend.keras_internals import all_layers, exclusions, variable_key
+from kopt.model.roles import OTHER, as_said
 from kopt.wrappers import inner_optimizer
 
+from ..contenders.composed import FunctionSpec
 from ..contenders.contender import Contender
-from ..problems import callbacks
+from ..contenders.parsing import options_of
+from ..problems.problem import Problem
 from ..problems.splits import hash_arrays
-from ..records import digest
+from ..records import Identity, Trial, digest
 from ..seeding import ODD_SEED, untouched_random_state
-from . import contents, probes
+from . import configs, keras_settings, probes
 from .trainer import Trainer
 
 
-def training_code() -> list[Path]:
-    """Every file of the optimizers, and of the parts of the lab that a result depends on."""
-    package, lab = Path(kopt.__file__).parent, Path(__file__).parents[1]
-    files = [x for x in package.rglob("*.py") if not x.is_relative_to(lab)] + [*lab.glob("*.py")]
-    for folder in ("training", "contenders", "problems"):
-        files += (lab / folder).rglob("*.py")
-    return sorted(files)
-
-
 @functools.cache
-def _of_kopt() -> str:
-    sources = [file.read_text("utf-8") for file in training_code()]
-    versions = [probes.versions()[f"version.{name}"] for name in ("keras", backend.name)]
-    return digest(sources, versions)
+def _of_libraries() -> str:
+    """kopt counts by its source, since a checkout changes without a new version."""
+    homes = Path(kopt.__file__).parent, Path(__file__).parents[1]
+    sources = [x.read_text("utf-8") for home in homes for x in sorted(home.rglob("*.py"))]
+    versions = [probes.versions()[f"version.{name}"] for name in ("keras", backend.name, "numpy")]
+    return digest(sources, versions, importlib.metadata.version("scikit-learn"))
 
 
-def unique() -> str:
-    return uuid.uuid4().hex[:16]
+def _of_data(problem: Problem, epochs: int) -> Identity:
+    splits = problem.train, problem.validation, problem.test, problem.stopping
+    # One that is evaluated after each epoch may change from the first pass to the second, too.
+    data = [x.fingerprint(epochs if x is problem.train else 2) if x else "" for x in splits]
+    if pool := problem.pool:
+        data += [pool.source, hash_arrays([pool.resampler.units])]
+    unproven = "a stream that comes out differently each time" if None in data else None
+    return Identity(digest(data, problem.evaluation_batch_size("full")), unproven)
+
+
+def _of_weights(trainer: Trainer) -> Identity:
+    if not trainer.follows_the_seed:
+        return Identity("", "first weights that don't follow the seed")
+    first = (x for seed in (0, ODD_SEED) for x in trainer.first_values(seed))
+    return Identity(hash_arrays(map(ops.convert_to_numpy, first)))
+
+
+def _names(model: keras.Model) -> list[str]:
+    """They decide which variables a pattern selects."""
+    layers = [(x.name, type(x).__name__) for x in all_layers(model)]
+    chosen = ["" if configs.is_automatic(name, kind) else name for name, kind in layers]
+    return chosen + [v.name.rstrip("0123456789").removesuffix("_") for v in model.weights]
+
+
+def _of_setup(trainer: Trainer) -> Identity:
+    """What optimizers are told about the model, and what is logged of it."""
+    setup, variables = trainer.runner.setup, trainer.model.trainable_variables
+    compiled = inner_optimizer(setup.compiled)
+    spared = exclusions(compiled)[1]
+    excluded = [bool(spared) and variable_key(compiled, v) in spared for v in variables]
+    roles = [as_said(v, OTHER) for v in variables]
+    names = _names(trainer.model), [x.name for x in trainer.metrics]
+    return Identity(digest(trainer.runner.name, setup.loss_scaling, excluded, roles, names))
 
 
 @untouched_random_state()
-def of_problem(trainer: Trainer, epochs: int) -> str | None:
-    """The data, the first weights, the callbacks, and what the model's steps compute."""
-    problem, setup = trainer.problem, trainer.runner.setup
-    steps, hooks = trainer.runner.describe_steps(), contents.of(callbacks.made(problem.callbacks))
-    if steps is None or hooks is None:
-        return None
-    splits = problem.train, problem.validation, problem.test, problem.stopping
-    # One that is evaluated after each epoch may change from the first pass to the second, too.
-    data = [x and x.fingerprint(epochs if x is problem.train else 2) for x in splits]
-    if pool := problem.pool:
-        data += [pool.source, hash_arrays([pool.resampler.units])]
-    variables, compiled = trainer.model.trainable_variables, inner_optimizer(setup.compiled)
-    # Names decide routing and exclusions, and what is logged.
-    names = [contents.unnumbered(v.path) for v in variables] + [x.name for x in trainer.metrics]
-    spared = exclusions(compiled)[1]
-    excluded = [
-        i for i, v in enumerate(variables) if spared and variable_key(compiled, v) in spared
+def of_problem(trainer: Trainer, epochs: int) -> Identity:
+    """All that the trials of every contender depend on."""
+    parts = [
+        trainer.runner.identity(),
+        configs.of_callbacks(trainer.runner.setup.new_callbacks()),
+        _of_data(trainer.problem, epochs),
+        _of_weights(trainer),
+        _of_setup(trainer),
     ]
-    first = (x for seed in (0, ODD_SEED) for x in trainer.first_values(seed))
-    weights = hash_arrays(map(ops.convert_to_numpy, first))
-    training = [trainer.runner.name, steps, setup.loss_scaling, hooks, excluded]
-    return digest(_of_kopt(), data, training, names, weights)
+    values = digest(_of_libraries(), keras_settings.current(), [x.digest for x in parts])
+    return Identity(values, next((x.unproven for x in parts if x.unproven), None))
 
 
-def of_contender(contender: Contender) -> str:
-    spec, hyperparameters = contender.spec, contender.hyperparameters({})
-    settings = [contender.name, contender.batch_size, contender.schedule, spec.options]
-    if not (spec.is_users or spec.has_schedule):
-        return digest(settings, hyperparameters)
-    code = contents.of(spec)
-    return digest(settings, code) if code else unique()
+def _of_optimizer(optimizer: Any) -> Identity:
+    found = configs.of_optimizer(optimizer)
+    return Identity(digest(found.digest, options_of(optimizer)), found.unproven)
+
+
+@untouched_random_state()
+def of_contender(trainer: Trainer, contender: Contender) -> Identity:
+    found = _of_optimizer(contender.spec.make({}))
+    program = trainer.runner.trace_optimizer(contender) if found.unproven else None
+    settings = contender.name, contender.batch_size, contender.schedule
+    return Identity(digest(settings, found.digest, program), None if program else found.unproven)
+
+
+def of_trial(contender: Contender, trial: Trial) -> str:
+    """A user's function may make something else of each rate that it is given."""
+    made = None
+    if isinstance(contender.spec, FunctionSpec):
+        # If it fails, so will the trial, which reports why.
+        with contextlib.suppress(Exception):
+            made = _of_optimizer(contender.spec.make(trial.tuned)).digest
+    return digest(contender.epochs, dataclasses.asdict(trial), made)

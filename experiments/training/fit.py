@@ -15,16 +15,18 @@ from kopt.backend.keras_internals import call_counter
 from kopt.backend.keras_models import new_train_function
 
 from ..contenders.contender import Contender
+from ..errors import KoptError, describe
 from ..problems.callbacks import Callback
 from ..problems.splits import Arrays, as_fit_gives
 from ..problems.streams import is_tf_data
-from ..records import Trial
+from ..records import Identity, Trial
 from ..seeding import seed_all
-from . import contents, probes
+from . import changes, configs, probes
 from .fit_inputs import Batches, Meter, Shuffler
+from .metrics import numbers
 from .recorder import check_reports_loss
 from .runner import Runner
-from .setup import Setup, Watcher
+from .setup import Setup, Watcher, preprocesses
 from .training import Row, Training
 
 
@@ -46,6 +48,11 @@ def _compiled_as(model: keras.Model) -> str:
     if model.jit_compile and not model.run_eagerly:
         return "torch.compile" if backend.name == "torch" else "xla"
     return "graph" if backend.name == "tensorflow" and not model.run_eagerly else "eager"
+
+
+def _takes_tf_data(model: keras.Model) -> bool:
+    """A KerasHub task preprocesses in `tf.data` on every backend, and takes no `PyDataset`."""
+    return backend.name == "tensorflow" or preprocesses(model)
 
 
 class FitTraining(Training):
@@ -78,7 +85,7 @@ class FitTraining(Training):
     @_tracing_is_meant()
     def fit(self, x: Any, **arguments: Any) -> None:
         self.model.train_function = self._step
-        if isinstance(x, Batches) and backend.name == "tensorflow":
+        if isinstance(x, Batches) and _takes_tf_data(self.model):
             from .tensorflow import datasets
 
             x = datasets.of_batches(x)
@@ -98,74 +105,105 @@ class FitRunner(Runner):
             # It builds the model's loss and metrics.
             logs = self._test(sample, train.is_stream)
         except Exception as error:
-            raise setup.untrainable(error) from error
+            raise self._explained(error, sample) from error
         if setup.others and "loss" not in logs:
             raise setup.never_applied()
         check_reports_loss(logs)
-        tracked = self.model.get_metrics_result().get("loss", math.nan)
-        self._tracks_loss = math.isclose(float(tracked), logs["loss"], rel_tol=1e-5)
-        self.load(first)
-        self._as_built = self._contents()
-
-    def _contents(self) -> str | None:
+        tracked = numbers(self.model.get_metrics_result()).get("loss", math.nan)
+        self._tracks_loss = math.isclose(tracked, logs["loss"], rel_tol=1e-5)
         self.model.reset_metrics()
-        return contents.of(self.model, self.variables, self.setup.others.values())
+        self._first_metrics = probes.copies(self.model.metrics_variables)
+        self.load(first)
+        self._identity = configs.of_model(self.model, setup.others.values())
+        self._changes = changes.Changes(setup, self._identity)
 
-    def describe_steps(self) -> Any:
-        return self._as_built
+    def _explained(self, error: Exception, sample: Any) -> KoptError:
+        """The data are blamed only if the plainest call fails too."""
+        if self.setup.others:
+            return self.setup.never_applied(f" As it is, it fails with {describe(error)}")
+        try:
+            self.model.evaluate(*keras.utils.unpack_x_y_sample_weight(sample)[:2], verbose=0)
+        except Exception as own:
+            return KoptError(f"The model can't be trained on this data. {describe(own)}")
+        return KoptError(
+            "kopt can't run this model, though its `evaluate` works on the data. kopt also passes "
+            f"`batch_size`, `sample_weight`, `callbacks` and `return_dict`. {describe(error)}"
+        )
+
+    def identity(self) -> Identity:
+        return self._identity
 
     def is_spent(self) -> bool:
-        return self._as_built is None or self._contents() != self._as_built
+        return self._changes.are_possible()
+
+    def load(self, values: list[Any]) -> None:
+        # A metric may keep something through a reset.
+        for variable, value in zip(self.model.metrics_variables, self._first_metrics, strict=True):
+            variable.assign(ops.copy(value))
+        super().load(values)
+
+    def _averaging(self, training: Training) -> list[Callback]:
+        # Batch normalization needs the preprocessed batches, which only `fit` itself has.
+        return [] if preprocesses(self.model) else super()._averaging(training)
 
     def _compile(self, contender: Contender, trial: Trial, split: Any) -> FitTraining:
         return FitTraining(self.setup, contender, trial, split)
 
     @_tracing_is_meant()
-    def _test(self, batch: Any, is_streamed: bool) -> dict[str, Any]:
+    def _evaluate(self, data: Any, batch_size: int | None, **options: Any) -> Any:
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
+        return self.model.evaluate(
+            x, y, batch_size=batch_size, sample_weight=weights, verbose=0, **options
+        )
+
+    def _test(self, batch: Any, is_streamed: bool) -> Row:
         """What the step itself reports, where `evaluate` may return the metrics' results."""
         if is_streamed:
             batch = keras.tree.map_structure(_as_array, batch)
-        x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
-        size = keras.tree.flatten(x)[0].shape[0]
         reported: dict[str, Any] = {}
         listener = keras.callbacks.LambdaCallback()
         listener.on_test_batch_end = lambda batch, logs=None: reported.update(logs)
-        self.model.evaluate(x, y, size, 0, weights, callbacks=[listener])
-        return reported
+        self._evaluate(batch, keras.tree.flatten(batch)[0].shape[0], callbacks=[listener])
+        return numbers(reported)
 
-    def _batch_size(self, split: Arrays) -> int:
+    def _batch_size(self, split: Arrays, wanted: int) -> int:
         """Keras fails if replicas get unequal shares of the first batch."""
-        size, replicas = min(split.evaluation_batch_size, split.examples), self.setup.replicas
-        return size - size % replicas or size
+        size = min(wanted, split.examples)
+        return size - size % self.setup.replicas or size
 
-    def _for_evaluation(self, split: Any) -> tuple[Any, int | None]:
+    def _for_evaluation(self, split: Any, batch_size: int) -> tuple[Any, int | None]:
         """A dataset; or else arrays, with their batch size."""
         if split.is_stream:
             return split.open(), None
-        if backend.name == "tensorflow":
+        size = self._batch_size(split, batch_size)
+        if _takes_tf_data(self.model):
             from .tensorflow import datasets
 
-            return datasets.in_order(split, self._batch_size(split)), None
-        return split.data, self._batch_size(split)
+            return datasets.in_order(split, size), None
+        return split.data, size
 
-    @_tracing_is_meant()
-    def evaluate(self, split: Any) -> Row:
+    def evaluate(self, split: Any, batch_size: int) -> Row:
         if not self._tracks_loss:
-            return self._mean_over_batches(split)
-        data, size = self._for_evaluation(split)
-        x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
-        return _numbers(self.model.evaluate(x, y, size, 0, weights, return_dict=True))
+            return self._mean_over_batches(split, batch_size)
+        return numbers(self._evaluate(*self._for_evaluation(split, batch_size), return_dict=True))
 
-    def _mean_over_batches(self, split: Any) -> Row:
+    def _mean_over_batches(self, split: Any, batch_size: int) -> Row:
         """For a step that reports each batch's own loss, of which `evaluate` takes no mean."""
         if split.is_stream:
             batches = list(split.one_pass(split.open()))
         else:
-            whole = Batches(split, self._batch_size(split), np.arange(split.examples))
+            whole = Batches(split, self._batch_size(split, batch_size), np.arange(split.examples))
             batches = [whole[i] for i in range(len(whole))]
-        rows = [_numbers(self._test(batch, split.is_stream)) for batch in batches]
+        rows = [self._test(batch, split.is_stream) for batch in batches]
         sizes = [keras.tree.flatten(batch)[0].shape[0] for batch in batches]
-        return {name: float(np.average([x[name] for x in rows], weights=sizes)) for name in rows[0]}
+        means = {
+            name: float(np.average([x[name] for x in rows], weights=sizes)) for name in rows[0]
+        }
+        if not self.model.get_metrics_result().keys() - {"loss"}:
+            return means
+        # A metric such as AUC is no mean over batches.
+        self._evaluate(*self._for_evaluation(split, batch_size))
+        return means | numbers(self.model.get_metrics_result()) | {"loss": means["loss"]}
 
     def fit(self, training: Training, seed: int, watched: Any, callbacks: list[Callback]) -> None:
         assert isinstance(training, FitTraining)
@@ -183,14 +221,10 @@ class FitRunner(Runner):
             arguments["x"] = Batches(split, length, np.arange(split.examples))
             callbacks.insert(0, Shuffler(arguments["x"], split.orders(seed)))
         if watched:
-            data, size = self._for_evaluation(watched)
+            data, size = self._for_evaluation(watched, training.evaluation_batch_size)
             arguments |= {"validation_data": data, "validation_batch_size": size}
         training.fit(**arguments, epochs=training.contender.epochs, callbacks=callbacks)
 
 
 def _as_array(x: Any) -> Any:
     return x.numpy() if hasattr(x, "numpy") and not hasattr(x, "values") else x
-
-
-def _numbers(logs: dict[str, Any]) -> Row:
-    return {name: float(x) for name, x in logs.items() if np.ndim(x) == 0}

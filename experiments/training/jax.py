@@ -1,7 +1,6 @@
 """The runner that compiles whole epochs for JAX."""
 
 import functools
-import hashlib
 import re
 import weakref
 from collections.abc import Callable
@@ -17,9 +16,10 @@ from kopt.backend.keras_models import build_metrics, put_values
 from kopt.wrappers import inner_optimizer
 
 from ..contenders.contender import Contender
-from ..problems.splits import Arrays, as_fit_gives
-from ..records import Trial
+from ..problems.splits import Arrays, as_fit_gives, hash_arrays
+from ..records import Trial, digest
 from . import probes
+from .metrics import scalars
 from .recorder import check_reports_loss
 from .runner import CompiledRunner
 from .setup import Setup, Watcher
@@ -66,7 +66,8 @@ def _one_pass(step: Step, state: State, data: Any, order: Any, size: int) -> tup
 
 def _logs(model: keras.Model, losses: tuple[Any, Any]) -> dict[str, Any]:
     """The pass's loss and scalar metrics, in a scope that has the metrics' values."""
-    results = {name: x for name, x in model.get_metrics_result().items() if jnp.ndim(x) == 0}
+    found = scalars(model.get_metrics_result())
+    results = {name: jnp.reshape(keras.ops.convert_to_tensor(x), ()) for name, x in found.items()}
     # Keras's own steps report the running mean. A custom one may report each batch's loss.
     mean, last = losses
     is_running_mean = jnp.isclose(results.get("loss", jnp.nan), last, rtol=1e-6, atol=0)
@@ -78,19 +79,24 @@ def _scope(groups: State, state: State) -> keras.StatelessScope:
     return keras.StatelessScope([pair for group in pairs for pair in group])
 
 
+def _current(scope: keras.StatelessScope, groups: State) -> State:
+    return [[*map(scope.get_current_value, group)] for group in groups]
+
+
 class _Pass:
     """A compiled `function(state, *arguments) -> (state, logs)`, run on variables.
 
-    The metrics are the state's last group. They start each pass at 0, and are left so. Any group
-    between the model's two and that one is overwritten, as it is the optimizer's alone.
+    The metrics are the state's last group. Each pass starts from their present values, which it
+    leaves alone. Any group between the model's two and that one is overwritten, as it is the
+    optimizer's alone.
     """
 
     def __init__(self, function: Callable[..., Any], groups: State) -> None:
-        self._groups, self._zeros = groups[:-1], _values(groups)[-1]
+        self._groups, metrics = groups[:-1], [v.numpy() for v in groups[-1]]
         self._names: list[str] = []
 
         def packed(weights: State, own: State, *arguments: Any) -> tuple[State, Any]:
-            state, logs = function([*weights, *own, self._zeros], *arguments)
+            state, logs = function([*weights, *own, [*map(jnp.asarray, metrics)]], *arguments)
             self._names = list(logs)
             return state[:-1], jnp.array([jnp.asarray(x, float) for x in logs.values()])
 
@@ -135,6 +141,7 @@ class JaxTraining(CompiledTraining):
             self.optimizer.variables,
             model.metrics_variables,
         ]
+        model.reset_metrics()
         self._pass = _Pass(self._epoch, self._groups)
         self._swaps = {
             x: _Pass(functools.partial(self._swapped, x), self._groups) for x in (True, False)
@@ -152,13 +159,13 @@ class JaxTraining(CompiledTraining):
         size = self.split.batch_length(self.contender.batch_size)
         after, losses = _one_pass(step, state, data, order, size)
         with _scope(self._groups, after):
-            logs = _logs(self.model, losses) | self.progress(state[0])
-            return after, logs | {"grad_norm": self.probe.norm.value}
+            measured = self.measurements(state[0], self.probe.norm.value)
+            return after, _logs(self.model, losses) | measured
 
     def _swapped(self, averaged: bool, state: State) -> tuple[State, dict[str, Any]]:
         with _scope(self._groups, state) as scope:
             super().swap_weights(averaged)
-        return [[*map(scope.get_current_value, group)] for group in self._groups], {}
+        return _current(scope, self._groups), {}
 
     def swap_weights(self, averaged: bool) -> None:
         self._swaps[averaged]()
@@ -184,32 +191,39 @@ class JaxRunner(CompiledRunner):
         super().__init__(setup)
         model, watcher = self.model, Watcher(self.model)
         setup.use(watcher)
-        sample = setup.problem.train.map(lambda x: jnp.asarray(x[:2]))
-        weights = [model.trainable_variables, model.non_trainable_variables]
-        try:
-            build_metrics(model, as_fit_gives(sample))
-            self._groups = [*weights, model.metrics_variables]
-            self._programs = [
-                _lowered(model.train_step, [*weights, watcher.variables, self._groups[-1]], sample),
-                _lowered(model.test_step, self._groups, sample),
-            ]
-        except Exception as error:
-            raise setup.untrainable(error) from error
+        train, size = setup.problem.train, setup.problem.batch_size
+        self._sample = train.map(lambda x: jnp.asarray(x[:size]))
+        build_metrics(model, as_fit_gives(self._sample))
+        model.reset_metrics()
+        self._groups = [model.trainable_variables, model.non_trainable_variables]
+        self._groups.append(model.metrics_variables)
+        self._programs = [
+            _lowered(model.train_step, self._with(watcher), as_fit_gives(self._sample)),
+            _lowered(functools.partial(self._evaluation, size), self._groups, self._sample),
+        ]
         if not watcher.has_updated:
             raise setup.never_applied()
-        self._evaluate = _Pass(self._evaluation, self._groups)
+        self._evaluators: dict[int, _Pass] = {}
+        # On a CPU, XLA runs a convolution several times slower inside a loop.
+        has_convolution = "stablehlo.convolution" in self._programs[0]
+        self.has_slow_loop = has_convolution and jax.default_backend() == "cpu"
 
-    @property
-    def has_slow_loop(self) -> bool:
-        """On a CPU, XLA runs a convolution several times slower inside a loop."""
-        return jax.default_backend() == "cpu" and "stablehlo.convolution" in self._programs[0]
+    def _with(self, optimizer: Any) -> State:
+        return [*self._groups[:2], optimizer.variables, self._groups[-1]]
 
-    def describe_steps(self) -> Any:
-        if any("callback" in program for program in self._programs):
-            return None
-        # Functions and results are named after layers and metrics, which Keras numbers.
-        plain = (re.sub(r'jax\.result_info = "[^"]*"', "", x) for x in self._programs)
-        return [hashlib.sha256(x.encode()).hexdigest() for x in plain]
+    def _hash_steps(self) -> str | None:
+        self.model.reset_metrics()
+        return _hash(self._programs, self._groups[-1])
+
+    def _hash_training(self, training: CompiledTraining) -> str | None:
+        groups = self._with(training.optimizer)
+
+        def run(state: State, batch: Any) -> State:
+            with _scope(groups, self.model.train_step(state, batch)[1]) as scope:
+                self._after_steps(training)
+            return _current(scope, groups)
+
+        return _hash([_lowered(run, groups, as_fit_gives(self._sample))], groups[2])
 
     def load(self, values: list[Any]) -> None:
         put_values(self.variables, values)
@@ -217,22 +231,29 @@ class JaxRunner(CompiledRunner):
     def _compile(self, contender: Contender, trial: Trial, split: Any) -> JaxTraining:
         return JaxTraining(self.setup, contender, trial, split)
 
-    def _evaluation(self, state: State, data: Any) -> tuple[State, dict[str, Any]]:
+    def _evaluation(self, size: int, state: State, data: Any) -> tuple[State, dict[str, Any]]:
         order = jnp.arange(len(jax.tree.leaves(data)[0]))
-        size = self.setup.problem.validation.evaluation_batch_size
-        state, losses = _one_pass(self.model.test_step, state, data, order, size)
+        state, losses = _one_pass(self.model.test_step, [*state], data, order, size)
         with _scope(self._groups, state):
             return state, _logs(self.model, losses)
 
-    def evaluate(self, split: Any) -> Row:
-        return self._evaluate(_on_device(split))
+    def evaluate(self, split: Any, batch_size: int) -> Row:
+        if batch_size not in self._evaluators:
+            self.model.reset_metrics()
+            evaluation = functools.partial(self._evaluation, batch_size)
+            self._evaluators[batch_size] = _Pass(evaluation, self._groups)
+        return self._evaluators[batch_size](_on_device(split))
 
 
-def _lowered(step: Step, groups: State, batch: Any) -> str:
+def _lowered(step: Callable[..., Any], groups: State, batch: Any) -> str:
     """The program's text, with every constant that it reads."""
     # A new function, since JAX would reuse the trace of a method that it has seen.
-    return (
-        jax.jit(functools.partial(step))
-        .lower(tuple(_values(groups)), as_fit_gives(batch))
-        .as_text()
-    )
+    return jax.jit(functools.partial(step)).lower(tuple(_values(groups)), batch).as_text()
+
+
+def _hash(programs: list[str], variables: list[Any]) -> str | None:
+    if any("callback" in program for program in programs):
+        return None
+    # Results are named after layers and metrics, which Keras numbers.
+    plain = [re.sub(r'jax\.result_info = "[^"]*"', "", x) for x in programs]
+    return digest(plain, hash_arrays(v.numpy() for v in variables))

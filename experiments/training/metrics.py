@@ -1,14 +1,18 @@
-"""A model's metrics: their names, and which way is better."""
+"""A model's metrics: their values, their names, and which way is better."""
 
 import re
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import keras
+import numpy as np
+from keras import ops
 
 from kopt.backend.keras_internals import metric_directions
 
 from ..errors import KoptError, unknown
 from ..records import Objective, metric_name
+from .configs import is_automatic
 
 
 class Metric(NamedTuple):
@@ -17,25 +21,39 @@ class Metric(NamedTuple):
     maximize: bool | None
 
 
+def scalars(logs: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of Keras's logs or results that are one number, also from a metric with a dict."""
+    found = {}
+    for name, x in logs.items():
+        if isinstance(x, Mapping):
+            found |= scalars(x)
+        elif isinstance(x, int | float) or set(getattr(x, "shape", [0])) <= {1}:
+            found[name] = x
+    return found
+
+
+def numbers(logs: Mapping[str, Any]) -> dict[str, float]:
+    """The same, as Python's floats."""
+    return {
+        name: float(np.asarray(ops.convert_to_numpy(x) if ops.is_tensor(x) else x).item())
+        for name, x in scalars(logs).items()
+    }
+
+
 def of(model: keras.Model) -> list[Metric]:
     """Those that are one number, but for the loss itself.
 
     Keras numbers a metric by how many of its class the process has made. Names here leave that out.
     """
-    directions, names = metric_directions(model), []
-    for name, value in model.get_metrics_result().items():
-        if name != "loss" and value.shape == ():
-            names.append(name)
-    found = []
+    directions, found = metric_directions(model), []
+    names = [name for name in scalars(model.get_metrics_result()) if name != "loss"]
     for name in names:
         owner = max(
             (x for x in directions if name.endswith(x.name)),
             key=lambda x: len(x.name),
             default=None,
         )
-        is_numbered = owner and re.fullmatch(
-            rf"{type(owner).__name__.lower()}\d+", owner.name.replace("_", "")
-        )
+        is_numbered = owner and is_automatic(owner.name, type(owner).__name__)
         plain = re.sub(r"_\d+$", "", name) if is_numbered else name
         found.append(Metric(metric_name(plain), name, directions.get(owner)))
     # Several of one class are numbered by their order instead.

@@ -8,20 +8,24 @@ import keras
 from kopt.backend.keras_models import compile_arguments
 
 _HOMES = {"keras.losses": keras.losses, "keras.metrics": keras.metrics}
-_LONGEST = 2000
+_DEFAULTS: dict[str, Any] = dict.fromkeys(("loss", "loss_weights", "metrics", "weighted_metrics"))
+_DEFAULTS |= {"run_eagerly": False, "steps_per_execution": 1}
+_LONGEST = 4000
 
 
 def arguments(model: keras.Model) -> str:
-    """A line for each, such as `loss='mse'`. A loss that only the user can make is the model's."""
-    given, found = compile_arguments(model), []
-    for name in ("loss", "loss_weights", "metrics", "weighted_metrics"):
-        if given.get(name) is None:
-            continue
+    """A line for each, such as `loss='mse'`. Empty if only the user's own code can make them."""
+    given, lines = compile_arguments(model), []
+    for name, default in _DEFAULTS.items():
         try:
-            found.append(f"{name}={_code(given[name])}")
+            if given.get(name, default) not in (None, default):
+                lines.append(f"{name}={_code(given[name])}")
         except ValueError:
-            found += ["loss=model.loss"] if name == "loss" else []
-    return "\n".join(x for x in found if len(x) < _LONGEST) or "loss=model.loss"
+            if name != "loss":
+                return ""
+            lines.append("loss=model.loss")
+    text = "\n".join(lines) or "loss=model.loss"
+    return text if len(text) < _LONGEST else ""
 
 
 def _code(x: Any) -> str:

@@ -8,6 +8,7 @@ import keras
 
 from ..errors import KoptError, OutOfTimeError
 from ..records import has_diverged
+from .metrics import numbers
 from .training import Row, Training
 
 
@@ -32,12 +33,12 @@ class Recorder(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         check_reports_loss(logs)
-        numbers = {name: x for name, x in logs.items() if isinstance(x, int | float)}
-        row = {f"train_{name}": x for name, x in numbers.items() if not name.startswith("val_")}
+        scores = numbers(logs)
+        row = {f"train_{name}": x for name, x in scores.items() if not name.startswith("val_")}
         if self._score:
             row |= self._score()
         else:
-            row |= {name: x for name, x in numbers.items() if name.startswith("val_")}
+            row |= {name: x for name, x in scores.items() if name.startswith("val_")}
         training = self._training
         row |= training.measured | {"train_seconds": training.seconds}
         row["examples"] = float((len(self.rows) + 1) * training.split.examples)

@@ -13,9 +13,9 @@ from kopt.wrappers import within
 
 from ..contenders.contender import Contender
 from ..problems.callbacks import Callback
-from ..records import Trial
+from ..records import Identity, Trial
 from ..seeding import seed_all
-from . import heap
+from . import configs, heap
 from .setup import Setup
 from .training import CompiledTraining, Row, Training
 
@@ -37,12 +37,16 @@ class Runner:
         self._trainings: dict[str, Any] = {}
         self._forward = backend.training_pass(self.model)
 
-    def describe_steps(self) -> Any:
-        """All that the model's steps compute, to be hashed; None if that can't be told."""
+    def identity(self) -> Identity:
+        """That of all that the model computes."""
         raise NotImplementedError
 
-    def evaluate(self, split: Any) -> Row:
-        """The loss and the metrics, by Keras's names."""
+    def trace_optimizer(self, contender: Contender) -> str | None:
+        """A hash of all that its optimizer computes, if this runner traces that."""
+        return None
+
+    def evaluate(self, split: Any, batch_size: int) -> Row:
+        """The loss and the metrics, by Keras's names. A stream has its own batches."""
         raise NotImplementedError
 
     def _compile(self, contender: Contender, trial: Trial, split: Any) -> Training:
@@ -120,6 +124,34 @@ class Runner:
 class CompiledRunner(Runner):
     """One whose trainings run a whole epoch in one call."""
 
+    has_slow_loop = False
+
+    def _hash_steps(self) -> str | None:
+        """That of the traced steps and metrics. None if they call back into Python."""
+        raise NotImplementedError
+
+    def _hash_training(self, training: CompiledTraining) -> str | None:
+        """The same for a step with this optimizer, and for its `_after_steps`."""
+        raise NotImplementedError
+
+    def identity(self) -> Identity:
+        program = self._hash_steps()
+        return Identity(program) if program else configs.of_model(self.model)
+
+    def trace_optimizer(self, contender: Contender) -> str | None:
+        trial, split = Trial("final", 0, {}), self.setup.problem.train
+        try:
+            return self._hash_training(CompiledTraining(self.setup, contender, trial, split))
+        except Exception:
+            # Its first trial will fail too, and report why.
+            return None
+
+    @staticmethod
+    def _after_steps(training: CompiledTraining) -> None:
+        training.swap_weights(averaged=True)
+        training.swap_weights(averaged=False)
+        training.finish()
+
     def _averaged_weights(self, training: Training) -> AveragedWeights:
         assert isinstance(training, CompiledTraining)
         return _CompiledSwaps(training)
@@ -142,12 +174,13 @@ class CompiledRunner(Runner):
             logs = train()
             if watched:
                 hooks.on_test_begin()
-                logs |= {f"val_{name}": x for name, x in self.evaluate(watched).items()}
+                scores = self.evaluate(watched, training.evaluation_batch_size)
+                logs |= {f"val_{name}": x for name, x in scores.items()}
                 hooks.on_test_end()
             hooks.on_epoch_end(epoch, logs)
             if self.model.stop_training:
                 break
-        training.optimizer.finalize_variable_values(self.model.trainable_variables)
+        training.finish()
         hooks.on_train_end()
 
 

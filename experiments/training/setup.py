@@ -1,7 +1,7 @@
 """One model, and how each contender's optimizer takes the place of its own."""
 
 import contextlib
-from typing import Any
+from typing import Any, Literal
 
 import keras
 
@@ -12,8 +12,17 @@ from kopt.wrappers import LossScaleOptimizer, inner_optimizer, take_over, within
 
 from ..contenders.current import CurrentSpec
 from ..contenders.specs import OptimizerSpec
-from ..errors import KoptError, describe
+from ..errors import KoptError
+from ..problems import callbacks
 from ..problems.problem import Problem
+
+Purpose = Literal["trials", "winner", "train"]
+"""A comparison's many trials, its one run that is saved, or a run of `train`."""
+
+
+def preprocesses(model: keras.Model) -> bool:
+    """Whether its `fit` turns raw data into the model's inputs, as a KerasHub task's does."""
+    return hasattr(model, "preprocess_samples")
 
 
 class Setup:
@@ -23,11 +32,11 @@ class Setup:
         compiled: The optimizer that the model came with.
         chosen: The same, unless it is Keras's unasked default.
         others: The model's other optimizers, as a GAN has, by their attributes' names.
-        once: Whether this is one run for its own sake, whose optimizer may be saved.
+        purpose: What the model is trained for.
     """
 
-    def __init__(self, model: keras.Model, problem: Problem, once: bool) -> None:
-        self.model, self.problem, self.once = model, problem, once
+    def __init__(self, model: keras.Model, problem: Problem, purpose: Purpose) -> None:
+        self.model, self.problem, self.purpose = model, problem, purpose
         self.compiled, self.chosen = model.optimizer, chosen_optimizer(model)
         held = [
             (layer, name, x)
@@ -55,6 +64,14 @@ class Setup:
         """Those of a TensorFlow strategy."""
         return getattr(getattr(self.model, "distribute_strategy", None), "num_replicas_in_sync", 1)
 
+    @property
+    def is_distributed(self) -> bool:
+        return self.replicas > 1 or keras.distribution.distribution() is not None
+
+    def new_callbacks(self) -> list[callbacks.Callback]:
+        make = callbacks.made if self.purpose == "train" else callbacks.for_comparison
+        return make(self.problem.callbacks)
+
     def scope(self) -> contextlib.AbstractContextManager[Any]:
         """Where variables get a copy on each of the model's replicas."""
         strategy = getattr(self.model, "distribute_strategy", None)
@@ -78,11 +95,6 @@ class Setup:
         """Put it wherever the model held the one that it was compiled with."""
         for layer, name in [(self.model, "optimizer"), *self._places]:
             vars(layer)[name] = optimizer
-
-    def untrainable(self, error: Exception) -> KoptError:
-        if self.others:
-            return self.never_applied(f" As it is, it fails with {describe(error)}")
-        return KoptError(f"The model can't be trained on this data. {describe(error)}")
 
     def never_applied(self, cause: str = "") -> KoptError:
         if not self.others:

@@ -15,15 +15,15 @@ from kopt.wrappers import parts_of
 
 from ..contenders.contender import Contender
 from ..contenders.current import current_spec, problem_settings
-from ..errors import KoptError, OutOfTimeError, describe
+from ..errors import KoptError, OutOfTimeError, TrainingError, describe
 from ..files import replacing
 from ..problems import callbacks
 from ..problems.problem import Problem
 from ..records import Result, Trial, has_diverged, metric_name
 from ..seeding import ODD_SEED, private_layer_seeds, seed_all, untouched_random_state
-from . import choice, metrics, probes, recompiling
+from . import choice, metrics, probes, recompiling, scratch
 from .recorder import Recorder
-from .setup import Setup
+from .setup import Purpose, Setup, preprocesses
 from .training import Row, Training
 
 _CACHED_BYTES = 2**26
@@ -37,7 +37,7 @@ class Trainer:
     """The model, its runner, and each seed's first weights.
 
     Args:
-        once: Whether there is only one run, for its own sake.
+        purpose: What the model is trained for.
 
     Attributes:
         current: The optimizer that the model was compiled with, if it was given one.
@@ -45,19 +45,24 @@ class Trainer:
     """
 
     @untouched_random_state()
-    def __init__(self, problem: Problem, once: bool = False) -> None:
-        self.problem, self._once, self._sample = problem, once, problem.train.first_batch()
+    def __init__(self, problem: Problem, purpose: Purpose = "trials") -> None:
+        self.problem, self._purpose, self._sample = problem, purpose, problem.train.first_batch()
         self._first: dict[int, list[Any]] = {}
-        self._before: dict[int, Row] = {}
+        self._before: dict[tuple[int, int], Row] = {}
+        self._has_run = False
         self._set_up()
         chosen = self.runner.setup.chosen
         self.current = None if chosen is None else current_spec(chosen)
         self.settings = {} if chosen is None else problem_settings(chosen)
 
+    def _new_setup(self) -> Setup:
+        model = self._build(0)
+        self._first.setdefault(0, _values(model))
+        return Setup(model, self.problem, self._purpose)
+
     def _set_up(self) -> None:
-        self.model = self._build(0)
-        self._first[0] = _values(self.model)
-        self.runner, reason = choice.choose(Setup(self.model, self.problem, self._once))
+        self.runner, reason = choice.choose(self._new_setup)
+        self.model = self.runner.model
         self.metrics = metrics.of(self.model)
         self._facts = {"runner": self.runner.name, "device": probes.machine(), **probes.versions()}
         self._facts["kopt.compile"] = recompiling.arguments(self.model)
@@ -78,13 +83,18 @@ class Trainer:
                 # One with its own step may have no `call`, but then its parts must be built.
                 layers, has_call = all_layers(model), type(model).call is not keras.Model.call
                 if not all(x.built for x in layers if has_call or x is not model):
-                    x = keras.utils.unpack_x_y_sample_weight(self._sample)[0]
-                    model(keras.tree.map_structure(ops.convert_to_tensor, x))
+                    model(self._inputs_for(model))
         except KoptError:
             raise
         except Exception as error:
             raise KoptError(f"Building the model failed. {describe(error)}") from error
         return model
+
+    def _inputs_for(self, model: keras.Model) -> Any:
+        batch = keras.utils.unpack_x_y_sample_weight(self._sample)
+        if preprocesses(model):
+            batch = keras.utils.unpack_x_y_sample_weight(model.preprocess_samples(*batch))
+        return keras.tree.map_structure(ops.convert_to_tensor, batch[0])
 
     def first_values(self, seed: int) -> list[Any]:
         """A seed's weights and random state. They come from a new model, as initializers repeat."""
@@ -99,8 +109,16 @@ class Trainer:
     def _draws_from_tensorflow(self) -> bool:
         """Keras's own initializers don't, and then TensorFlow can be spared a new seed."""
         seed_all(ODD_SEED)
-        pairs = zip(self._drawn(0, with_tensorflow=False), self._first[0], strict=True)
-        return not all(ops.all(ops.equal(a, b)) for a, b in pairs)
+        return not self._repeats(with_tensorflow=False)
+
+    @property
+    def follows_the_seed(self) -> bool:
+        """Whether a seed always gives the same first weights."""
+        return not self._draws_from_tensorflow or self._repeats(with_tensorflow=True)
+
+    def _repeats(self, with_tensorflow: bool) -> bool:
+        pairs = zip(self._drawn(0, with_tensorflow), self._first[0], strict=True)
+        return all(ops.all(ops.equal(a, b)) for a, b in pairs)
 
     def _drawn(self, seed: int, with_tensorflow: bool) -> list[Any]:
         # Layers that the builder shares between models must be as they were.
@@ -114,8 +132,8 @@ class Trainer:
             gc.collect()
         return values
 
-    def _evaluate(self, split: Any, prefix: str) -> Row:
-        return {f"{prefix}_{name}": x for name, x in self.runner.evaluate(split).items()}
+    def _evaluate(self, split: Any, prefix: str, size: int) -> Row:
+        return {f"{prefix}_{name}": x for name, x in self.runner.evaluate(split, size).items()}
 
     def _renamed(self, row: Row, seed: int) -> Row:
         """From Keras's names and units to those that are logged."""
@@ -136,8 +154,12 @@ class Trainer:
 
         After the `deadline`, on the clock of `time.monotonic`, no epoch is begun.
         """
-        if self.runner.is_spent():
+        if self._has_run and self.runner.is_spent():
+            # The old model's parts refer to each other, and it must go before the next comes.
+            del self.runner, self.model
+            gc.collect()
             self._set_up()
+        self._has_run = True
         first = self.first_values(trial.seed)
         try:
             return self._run(contender, trial, first, save, deadline)
@@ -160,12 +182,13 @@ class Trainer:
         training, compile_seconds = self.runner.start(contender, trial, splits.train)
         self.runner.load(first)
         nothing_yet = dict.fromkeys(("examples", "updates", "train_seconds"), 0.0)
-        untrained = self._untrained(trial.seed) | {"learning_rate": training.first_rate()}
+        size = training.evaluation_batch_size
+        untrained = self._untrained(trial.seed, size) | {"learning_rate": training.first_rate()}
         rows = [untrained | nothing_yet, *self._fit(training, trial.seed, deadline)]
         diverged = not math.isfinite(rows[-1]["val_loss"])
         summary = {"compile_seconds": compile_seconds, "state_bytes": float(training.state_bytes)}
         if trial.sees_test and splits.test and not diverged:
-            summary |= self._renamed(self._evaluate(splits.test, "test"), trial.seed)
+            summary |= self._renamed(self._evaluate(splits.test, "test", size), trial.seed)
         if save and not diverged:
             self._save(training.as_saved(), save, trial.seed)
         curves = {name: [row[name] for row in rows if name in row] for name in rows[-1]}
@@ -177,15 +200,21 @@ class Trainer:
     def _fit(self, training: Training, seed: int, deadline: float) -> list[Row]:
         """A row for each epoch. The last scores the weights that `fit` leaves."""
         splits = self.problem.splits(seed)
-        own = callbacks.made(self.problem.callbacks, many_trials=not self._once)
+        own = self.runner.setup.new_callbacks()
         metrics.point_monitors(own, self.metrics)
         watched = None
         if any(map(callbacks.may_watch_validation, own)):
             watched = splits.stopping or splits.validation
-        score = functools.partial(self._evaluate, splits.validation, "val")
+        elif preprocesses(self.model):
+            # Each call of `evaluate` would trace the preprocessing again.
+            watched = splits.validation
+        score = functools.partial(
+            self._evaluate, splits.validation, "val", training.evaluation_batch_size
+        )
         recorder = Recorder(training, None if watched is splits.validation else score, deadline)
         seed_global_generator(seed)
-        self.runner.fit(training, seed, watched, [recorder, *own])
+        with scratch.diverted(self.model, [] if self._purpose == "train" else own):
+            self.runner.fit(training, seed, watched, [recorder, *own])
         *rows, last = recorder.rows
         has_blown_up = has_diverged(last)
         if own or any(part.use_ema for part in parts_of(training.optimizer)):
@@ -202,18 +231,18 @@ class Trainer:
                 self.model.save(partial)
                 self.problem.complete(partial, seed)
         except Exception as error:
-            raise KoptError(f"Saving {path} failed. {describe(error)}") from error
+            raise TrainingError(f"Saving {path} failed. {describe(error)}") from error
 
-    def _untrained(self, seed: int) -> Row:
-        if seed not in self._before:
+    def _untrained(self, seed: int, size: int) -> Row:
+        if (seed, size) not in self._before:
             train, validation, *_ = self.problem.splits(seed)
             seed_all(seed, with_tensorflow=train.is_stream or validation.is_stream)
-            scores = self._evaluate(train, "train") | self._evaluate(validation, "val")
+            scores = self._evaluate(train, "train", size) | self._evaluate(validation, "val", size)
             if has_diverged(scores):
                 raise KoptError(
                     "The loss isn't finite before training. Look for NaN or inf in the data."
                 )
-            self._before[seed] = self._renamed(scores, seed)
+            self._before[seed, size] = self._renamed(scores, seed)
             # Layers that draw random numbers while evaluating must not notice that this is cached.
             self.runner.load(self.first_values(seed))
-        return self._before[seed]
+        return self._before[seed, size]

@@ -25,6 +25,7 @@ from .setup import Setup
 
 Row = dict[str, float]
 _FEW = 2**10
+_MEASURED = "kopt/"
 
 
 class _Adjustable(LearningRateSchedule):
@@ -78,7 +79,7 @@ class Training:
 
     def _make_optimizer(self, trial: Trial) -> Any:
         contender = self.contender
-        if self.setup.once or contender.schedule == "constant":
+        if self.setup.purpose != "trials" or contender.schedule == "constant":
             return contender.optimizer(trial.tuned, fixed=True)
         self._schedule = _Adjustable(contender.schedule)
         optimizer = contender.spec.make({**trial.tuned, RATE: self._schedule})
@@ -145,6 +146,10 @@ class Training:
     def batches(self) -> int:
         return self.split.batch_count(self.contender.batch_size)
 
+    @property
+    def evaluation_batch_size(self) -> int:
+        return self.setup.problem.evaluation_batch_size(self.contender.batch_size)
+
     def _rate(self, steps_back: int) -> Any:
         source = rate_source(self.inner)
         if isinstance(source, LearningRateSchedule):
@@ -186,6 +191,14 @@ class CompiledTraining(Training):
         for part in within(self.inner):
             part.swap_weights(averaged)
 
+    def measurements(self, weights_before: list[Any], grad_norm: Any) -> dict[str, Any]:
+        """What an epoch returns beside Keras's logs, under names that no metric can have."""
+        found = self.progress(weights_before) | {"grad_norm": grad_norm}
+        return {_MEASURED + name: x for name, x in found.items()}
+
+    def finish(self) -> None:
+        self.optimizer.finalize_variable_values(self.model.trainable_variables)
+
     def _train(self, batches: Any) -> Row:
         """On a stream's batches, or on the rows in this order. Returns all that it measured."""
         raise NotImplementedError
@@ -198,8 +211,8 @@ class CompiledTraining(Training):
             start = time.perf_counter()
             logs = self._train(next(source))
             self.seconds += time.perf_counter() - start
-            names = "update_norm", "learning_rate", "updates", "grad_norm"
-            self.measured = {name: logs.pop(name) for name in names}
+            names = [name for name in logs if name.startswith(_MEASURED)]
+            self.measured = {name.removeprefix(_MEASURED): logs.pop(name) for name in names}
             return logs
 
         return itertools.repeat(train, self.contender.epochs)

@@ -3,43 +3,18 @@
 import collections
 import contextlib
 import functools
-import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
 from keras.src.backend.common import global_state
 from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
+from keras.src.trainers.trainer import model_supports_jit
 from keras.src.utils.rng_utils import GLOBAL_RANDOM_SEED
 
 from .base import Tensor, Variable
 
 _NUMBERING = "object_name_uids"
-# What Keras notes on a layer, loss or metric as it is wired up, called and trained.
-_BOOKKEEPING = re.compile(
-    r"_(tracker|lock|auto_config|path|parent_path|called|call_signature|build_shapes_dict)"
-    r"|_(in|out)bound_nodes|_(nodes|operations)(_by_depth)?|_(in|out)puts(_struct)?|_input_spec"
-    r"|_losses|_loss_ids|_flat_losses|_losses_override|_compile_config|_compiled_trainable_state"
-    r"|_jax_state.*|_eval_epoch_iterator|_initial_epoch|_torch_params|_distribute_strategy"
-    r"|_self_.*|_tracked|_saved_model_.*"
-    r"|build|(train|test|predict)_function|history|stop_(training|evaluating)|training"
-)
-
-
-def _without_bookkeeping(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {name: x for name, x in attributes.items() if not _BOOKKEEPING.fullmatch(name)}
-
-
-def attributes_of(part: Any) -> dict[str, Any]:
-    """All that a layer, loss or metric holds, with its wiring, and without Keras's bookkeeping."""
-    found = _without_bookkeeping(vars(part))
-    if "_modules" in found:
-        found["_modules"] = _without_bookkeeping(found["_modules"])
-    if "_nodes_by_depth" in vars(part):
-        nodes = [node for _, own in sorted(part._nodes_by_depth.items()) for node in own]
-        calls = [(x.operation, x.arguments.args, x.arguments.kwargs, x.outputs) for x in nodes]
-        found["wiring"] = part._inputs_struct, calls, part._outputs_struct
-    return found
 
 
 def new_train_function(model: keras.Model, adapt: Callable[[Any], Any]) -> Any:
@@ -56,6 +31,11 @@ def new_train_function(model: keras.Model, adapt: Callable[[Any], Any]) -> Any:
         del attributes["train_step"]
         attributes.update(before)
         model.train_function = original
+
+
+def allows_xla(model: keras.Model) -> bool:
+    """Keras's rule: not with a layer that can't be compiled, on Metal, or with determinism on."""
+    return model_supports_jit(model)
 
 
 def compile_arguments(model: keras.Model) -> dict[str, Any]:

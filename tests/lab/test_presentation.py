@@ -7,7 +7,8 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-from kopt.experiments import compare
+from kopt.experiments import compare, publishing
+from kopt.experiments.storage import archive
 from kopt.experiments.storage.client import Client
 from kopt.experiments.training import recompiling
 from support.lab import QUICK, X, Y, client, logged, regressor, summaries, tiny
@@ -95,3 +96,11 @@ def test_a_model_is_compiled_again_with_the_same_loss_and_metrics(arguments):
     given = ", ".join(recompiling.arguments(model).splitlines())
     exec(f"model.compile(kopt.SGD(), {given})", {"model": model, "keras": keras, "kopt": kopt})
     assert model.evaluate(X, Y, verbose=0, return_dict=True) == pytest.approx(before)
+
+
+def test_a_metric_that_only_the_user_can_make_is_left_to_their_builder(folder):
+    problem = tiny(lambda: regressor(metrics=["mae", lambda y, p: y - p]))
+    result = compare(problem, "sgd(learning_rate=0.1)", **QUICK)
+    assert "model.compile" not in result.paste_line and "your own metrics" in result.paste_line
+    store = Client()
+    assert publishing.stored(store, *archive.latest(store)[0]).paste_line == result.paste_line

@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 import tensorflow as tf
 import typer
-from kopt.experiments import cli, compare, train
+from kopt.experiments import KoptError, cli, compare, train
 from kopt.experiments.storage import archive
 from kopt.experiments.storage.client import Client
 from kopt.experiments.storage.interface import StoreError
@@ -69,6 +69,15 @@ def test_a_named_experiment_holds_several_problems(folder, monkeypatch):
     assert [study.problem for _, study in archive.latest(Client())] == ["second", "first"]
     shown = command("report", "first", "--experiment", "/Users/me/lab", "--json").stdout
     assert strict_json(shown)["problem"] == "first"
+
+
+def test_an_experiment_can_be_chosen_by_its_number(folder, monkeypatch):
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", client().create_experiment("kopt/chosen"))
+    train(tiny(), SGD, epochs=1)
+    assert len(logged("chosen")) == 1
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "99")
+    with pytest.raises(KoptError, match="MLFLOW_EXPERIMENT_ID is 99"):
+        train(tiny(), SGD, epochs=1)
 
 
 def test_a_report_misses_the_runs_that_were_deleted(folder):

@@ -130,10 +130,10 @@ def test_where_kopt_cannot_tell_it_reuses_nothing(folder):
         return tf.ensure_shape(tf.py_function(tf.tanh, [x], "float32"), (None, 8))
 
     problem = tiny(lambda: regressor(layers.Lambda(in_python, output_shape=(8,))))
-    for total in (3, 6):
-        with pytest.warns(UserWarning, match="no earlier trial is reused"):
-            compare(problem, "sgd(learning_rate=0.1)", **QUICK)
-        assert len(logged()) == total
+    compare(problem, "sgd(learning_rate=0.1)", **QUICK)
+    with pytest.warns(UserWarning, match="starts afresh.*in_python"):
+        compare(problem, "sgd(learning_rate=0.1)", **QUICK)
+    assert len(logged()) == 6
 
 
 @pytest.mark.slow

@@ -41,6 +41,8 @@ def _early_stopping() -> list[keras.callbacks.Callback]:
 
 
 class TableProblem(Problem):
+    is_small = True
+
     def __init__(self, source: pd.DataFrame | Path, options: Options) -> None:
         self.table = found = table.load(source, options)
         target, rows = found.target, len(found.target.values)
@@ -58,7 +60,7 @@ class TableProblem(Problem):
         name = (
             re.sub(r"(?i)\.\w+(\.gz)?$", "", source.name) if isinstance(source, Path) else "table"
         )
-        contents = hash_arrays(x.values for x in found.features)
+        contents = hash_arrays(x.values for x in (*found.features, target))
         super().__init__(
             functools.partial(_model, width, self._classes),
             Pool(resampler, self._encoded, contents),

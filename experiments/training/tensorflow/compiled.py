@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from kopt.backend.keras_internals import all_layers
+from kopt.backend.keras_models import allows_xla
 
 from ...contenders.contender import Contender
 from ...records import Trial
@@ -34,8 +34,7 @@ def suits_xla(model: keras.Model, operations: set[str]) -> bool:
     is_small = all(max(math.prod(x[:-1]), math.prod(x[-1:])) <= _SHORT_SIDE for x in shapes)
     slow = _CONVOLUTIONS if is_small else _CONVOLUTIONS + _FACTORIZATIONS
     unsuited = SEEDED_WHEN_TRACED + slow if on_cpu else SEEDED_WHEN_TRACED
-    supported = all(layer.supports_jit for layer in all_layers(model))
-    return supported and not any(op.startswith(unsuited) for op in operations)
+    return allows_xla(model) and not any(op.startswith(unsuited) for op in operations)
 
 
 def _runs_once(contender: Contender, trial: Trial) -> bool:
@@ -84,7 +83,7 @@ class TensorFlowTraining(CompiledTraining):
         weights = [v.value for v in self.model.trainable_variables]
 
         def report(tally: Any, before: list[Any]) -> loops.Logs:
-            measured = self.progress(before) | {"grad_norm": self.probe.latest()}
+            measured = self.measurements(before, self.probe.latest())
             return loops.finish(self.model, tally) | measured
 
         def copy_weights() -> list[Any]:

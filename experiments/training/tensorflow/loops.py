@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from ...problems.splits import as_fit_gives
+from ..metrics import scalars
 from ..recorder import check_reports_loss
 
 Logs = dict[str, Any]
@@ -128,10 +129,10 @@ def assign(variables: list[Any], values: list[Any]) -> None:
 
 def finish(model: keras.Model, tally: Any) -> Logs:
     """The pass's loss and scalar metrics. The metrics are left reset for the next pass."""
-    metrics = model.get_metrics_result()
-    results = {k: tf.cast(x, "float32") for k, x in metrics.items() if x.shape == ()}
+    # A result may be one of its metric's variables, so it must be read before the reset.
+    results = {name: tf.reshape(x, ()) for name, x in scalars(model.get_metrics_result()).items()}
     model.reset_metrics()
     # Keras's own steps report the running mean. A custom one may report each batch's loss.
-    is_running_mean = tf.equal(results.get("loss", float("nan")), tally[2])
+    is_running_mean = tf.equal(tf.cast(results.get("loss", float("nan")), "float32"), tally[2])
     results["loss"] = tf.where(is_running_mean, tally[2], tally[0] / tally[1])
     return results

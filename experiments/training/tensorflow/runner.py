@@ -10,10 +10,11 @@ import tensorflow as tf
 from kopt.backend import backend
 
 from ...contenders.contender import Contender
-from ...records import Trial
+from ...records import Trial, digest
 from ...seeding import seed_all
 from ..runner import CompiledRunner
 from ..setup import Setup, Watcher
+from ..training import CompiledTraining
 from . import graphs, loops
 from .compiled import SEEDED_WHEN_TRACED, TensorFlowTraining, suits_xla
 
@@ -33,21 +34,29 @@ class TensorFlowRunner(CompiledRunner):
         self._load = tf.function(functools.partial(self._assign), autograph=False)
 
     def _trace(self) -> list[Any]:
-        """A training and an evaluation step, which also builds the model's loss and metrics."""
+        """The two steps, which also build the loss and metrics, and the end of a pass."""
         watcher, split = Watcher(self.model), self.setup.problem.train
         self.setup.use(watcher)
         steps = (loops.tallied(x, split) for x in (self.model.train_step, self.model.test_step))
-        try:
-            traced = [tf.function(x).get_concrete_function(self._signature) for x in steps]
-        except Exception as error:
-            raise self.setup.untrainable(error) from error
+        traced = [tf.function(x).get_concrete_function(self._signature) for x in steps]
         if not watcher.has_updated:
             raise self.setup.never_applied()
-        return traced
+        finish = tf.function(functools.partial(loops.finish, self.model))
+        return [*traced, finish.get_concrete_function(tf.TensorSpec([3]))]
 
-    def describe_steps(self) -> Any:
+    def _hash_steps(self) -> str | None:
+        self.model.reset_metrics()
         steps = [graphs.fingerprint(step, self.model.variables) for step in self._traced]
-        return None if None in steps else steps
+        return None if None in steps else digest(steps)
+
+    def _hash_training(self, training: CompiledTraining) -> str | None:
+        def run(batch: Any) -> None:
+            loops.tallied(self.model.train_step, training.split)(batch)
+            self._after_steps(training)
+
+        self.model.reset_metrics()
+        traced = tf.function(run).get_concrete_function(self._signature)
+        return graphs.fingerprint(traced, self.model.variables)
 
     def _compile(self, contender: Contender, trial: Trial, split: Any) -> TensorFlowTraining:
         seed_all(trial.seed)
@@ -62,14 +71,14 @@ class TensorFlowRunner(CompiledRunner):
     def load(self, values: list[Any]) -> None:
         self._load(values)
 
-    def _evaluator(self, split: Any) -> Callable[[Any], dict[str, float]]:
+    def _evaluator(self, split: Any, size: int) -> Callable[[Any], dict[str, float]]:
         step = loops.tallied(self.model.test_step, split)
         finish = functools.partial(loops.finish, self.model)
         if split.is_stream:
             add = tf.function(loops.adding(step), reduce_retracing=True)
             report = loops.packed(finish, tf.zeros(3))
             return lambda split: report(loops.over_stream(add, split.one_pass(split.open())))
-        feed, size = (loops.Feed(split, self.setup.is_uneven), split.evaluation_batch_size)
+        feed = loops.Feed(split, self.setup.is_uneven)
         is_traced = loops.signature(split.first_batch()) == self._signature
         step = self._traced[1] if is_traced else tf.function(step)
         is_one_batch = split.examples <= size and not self.setup.is_uneven
@@ -85,8 +94,9 @@ class TensorFlowRunner(CompiledRunner):
         compiled = loops.packed(evaluate, *feed.specs)
         return lambda split: compiled(*loops.tensors(split))
 
-    def evaluate(self, split: Any) -> dict[str, float]:
-        key = split if split.is_stream else (split.layout, self.setup.is_uneven or split.examples)
+    def evaluate(self, split: Any, batch_size: int) -> dict[str, float]:
+        length = self.setup.is_uneven or split.examples
+        key = split if split.is_stream else (split.layout, length, batch_size)
         if key not in self._evaluators:
-            self._evaluators[key] = self._evaluator(split)
+            self._evaluators[key] = self._evaluator(split, batch_size)
         return self._evaluators[key](split)

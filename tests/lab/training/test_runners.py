@@ -198,15 +198,6 @@ def test_a_users_own_rate_callback_replaces_the_schedule():
         run_trial(trainer, schedule="cosine")
 
 
-def test_trials_leave_the_users_checkpoints_alone_and_one_run_writes_them(folder):
-    (folder / "best.keras").write_text("mine")
-    problem = tiny(callbacks=lambda: [callbacks.ModelCheckpoint("best.keras")])
-    assert run_trial(Trainer(problem)).facts["runner"] == COMPILED
-    assert (folder / "best.keras").read_text() == "mine"
-    train(problem, epochs=1)
-    assert keras.models.load_model("best.keras").count_params() == 49
-
-
 class Freezer(callbacks.Callback):
     def on_train_end(self, logs=None):
         self.model.layers[0].trainable = False
