@@ -13,8 +13,6 @@ from ..records import Identity
 from . import configs
 from .setup import Setup
 
-_SET_BY_FIT = {"history", "stop_training", "stop_evaluating", "training"}
-
 
 def _value(x: Any) -> Any:
     if ops.is_tensor(x):
@@ -25,7 +23,9 @@ def _value(x: Any) -> Any:
 def _attributes(part: Any) -> dict[str, Any]:
     """A layer's private ones are Keras's own notes."""
     is_metric = isinstance(part, keras.Metric)
-    names = [x for x in vars(part).keys() - _SET_BY_FIT if is_metric or not x.startswith("_")]
+    names = [
+        x for x in vars(part).keys() - configs.SET_BY_FIT if is_metric or not x.startswith("_")
+    ]
     return {name: _value(vars(part)[name]) for name in names}
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 
 from kopt.backend.keras_internals import all_layers
-from kopt.backend.keras_models import compile_arguments
+from kopt.backend.keras_models import compile_arguments, function_arguments
 
 from ..problems.splits import hash_arrays
 from ..records import Identity, digest
@@ -22,6 +22,7 @@ _HOLD_FOREIGN_CODE = (
     keras.layers.JaxLayer,
     keras.layers.TFSMLayer,
 )
+SET_BY_FIT = {"history", "stop_training", "stop_evaluating", "training"}
 _ALSO_CODE = (keras.optimizers.Optimizer, keras.callbacks.Callback)
 _MADE_BY_KERAS = (
     "train_function",
@@ -109,18 +110,25 @@ def _assets(layers: list[keras.Layer]) -> list[str]:
     return found
 
 
+def _numbers(part: Any) -> dict[str, float]:
+    """Its public ones, in case its config forgets any."""
+    held = {} if _is_foreign(part) else vars(part)
+    public = {name for name in held.keys() - SET_BY_FIT if not name.startswith("_")}
+    return {name: held[name] for name in public if isinstance(held[name], int | float)}
+
+
 def of_model(model: keras.Model, other_optimizers: Iterable[Any] = ()) -> Identity:
     """All but its weights' values and the optimizer that it holds."""
-    # A KerasHub task doesn't list its preprocessor among its layers.
-    layers = [
-        x for x in _code_in(all_layers(model), [model.optimizer]) if isinstance(x, keras.Layer)
-    ]
     compiled = {name: x for name, x in compile_arguments(model).items() if name != "optimizer"}
     variables = [[v.trainable, v.constraint, v.regularizer] for v in model.weights]
-    # Each layer by itself, since a model's config may not show what was changed inside it.
-    parts = [*layers, compiled, variables, *other_optimizers]
-    own = users_code(parts, ignored=[model.optimizer])
-    return _identity(parts, own, _assets(layers))
+    given = [compiled, variables, *other_optimizers]
+    # Each layer by itself, since a model's config may not show what was changed inside it. And a
+    # KerasHub task doesn't list its preprocessor among its layers.
+    code = list(_code_in([*all_layers(model), *given], ignored=[model.optimizer]))
+    layers = [x for x in code if isinstance(x, keras.Layer)]
+    parts = [*layers, *given, *map(function_arguments, code)]
+    own = users_code(code, ignored=[model.optimizer])
+    return _identity(parts, own, [*map(_numbers, code)], _assets(layers))
 
 
 def of_callbacks(callbacks: list[keras.callbacks.Callback]) -> Identity:

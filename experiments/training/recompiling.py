@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from kopt.backend.keras_models import compile_arguments
+from kopt.backend.keras_models import compile_arguments, function_arguments
 
 _HOMES = {"keras.losses": keras.losses, "keras.metrics": keras.metrics}
 _DEFAULTS: dict[str, Any] = dict.fromkeys(("loss", "loss_weights", "metrics", "weighted_metrics"))
@@ -44,7 +44,8 @@ def _code(x: Any) -> str:
 
 def _changed(x: Any) -> str:
     """The arguments that aren't its class's defaults."""
-    config, parameters = x.get_config(), inspect.signature(type(x)).parameters
+    config = function_arguments(x) | x.get_config()
+    parameters = inspect.signature(type(x)).parameters
     return ", ".join(
         f"{name}={_code(config[name])}"
         for name, parameter in parameters.items()

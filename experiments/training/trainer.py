@@ -82,19 +82,15 @@ class Trainer:
                     )
                 # One with its own step may have no `call`, but then its parts must be built.
                 layers, has_call = all_layers(model), type(model).call is not keras.Model.call
-                if not all(x.built for x in layers if has_call or x is not model):
-                    model(self._inputs_for(model))
+                is_built = all(x.built for x in layers if has_call or x is not model)
+                if not (is_built or preprocesses(model)):
+                    x = keras.utils.unpack_x_y_sample_weight(self._sample)[0]
+                    model(keras.tree.map_structure(ops.convert_to_tensor, x))
         except KoptError:
             raise
         except Exception as error:
             raise KoptError(f"Building the model failed. {describe(error)}") from error
         return model
-
-    def _inputs_for(self, model: keras.Model) -> Any:
-        batch = keras.utils.unpack_x_y_sample_weight(self._sample)
-        if preprocesses(model):
-            batch = keras.utils.unpack_x_y_sample_weight(model.preprocess_samples(*batch))
-        return keras.tree.map_structure(ops.convert_to_tensor, batch[0])
 
     def first_values(self, seed: int) -> list[Any]:
         """A seed's weights and random state. They come from a new model, as initializers repeat."""

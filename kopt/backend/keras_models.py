@@ -38,6 +38,11 @@ def allows_xla(model: keras.Model) -> bool:
     return model_supports_jit(model)
 
 
+def function_arguments(part: Any) -> dict[str, Any]:
+    """Those of the function in a loss or metric. A config may lack some, such as Huber's delta."""
+    return getattr(part, "_fn_kwargs", {})
+
+
 def compile_arguments(model: keras.Model) -> dict[str, Any]:
     return model._compile_config.config
 

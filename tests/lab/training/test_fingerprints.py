@@ -90,6 +90,7 @@ def test_all_that_decides_a_result_changes_the_problems_fingerprint(runner, monk
         regressor,
         lambda: regressor(loss="huber"),
         lambda: regressor(loss=keras.losses.Huber(0.5)),
+        lambda: regressor(loss=keras.losses.Huber(0.6)),
         lambda: regressor(metrics=[keras.metrics.MeanAbsoluteError("error")]),
         lambda: regressor(metrics=[keras.metrics.MeanAbsoluteError("miss")]),
         lambda: regressor(layers.Dense(8)),

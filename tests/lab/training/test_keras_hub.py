@@ -125,7 +125,7 @@ def test_batch_statistics_are_measured_on_preprocessed_images():
     assert curves["val_loss"][1] == pytest.approx(curves["train_loss"][1], rel=1e-3)
 
 
-@pytest.mark.skipif(BACKEND != "tensorflow", reason="One backend is enough for the download")
+@pytest.mark.skipif(BACKEND != "torch", reason="One is enough, and PyTorch compiles nothing")
 @pytest.mark.slow
 def test_the_manuals_pretrained_classifier_is_compared(folder):
     page = (ROOT / "docs" / "your-problem.md").read_text()
