@@ -13,11 +13,11 @@ import itertools
 from typing import Any
 
 import keras
+from kopt.experiments.training.devices import device_name
 from steppers import BACKEND, Shapes, Step, keras_step, optax_step, sparse_step, torch_step
 from timing import clock, machine, race, report, summarize
 
 import kopt
-from kopt.backend import backend
 
 WIDTHS = (8, 12, 16, 20, 24, 28, 32, 36, 40)
 SHAPES: dict[str, Shapes] = {
@@ -81,7 +81,7 @@ class OnlyCounts(keras.optimizers.SGD):
 class Simplest(kopt.Optimizer):
     """All of kopt's machinery, around next to no arithmetic."""
 
-    elementwise = True
+    elementwise = packable = True
 
     def rule(self, g: Any, w: Any, state: Any, h: Any) -> Any:
         return h.learning_rate * g, state
@@ -173,6 +173,6 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", default=TWINS, choices=TWINS)
     arguments = parser.parse_args()
     CLASSES = arguments.only
-    print(f"{machine()}; Keras {keras.__version__} on {BACKEND} ({backend.device_name()})")
+    print(f"{machine()}; Keras {keras.__version__} on {BACKEND} ({device_name()})")
     for section in arguments.sections:
         sections[section]()

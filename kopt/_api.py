@@ -1,7 +1,5 @@
 """The public names of `kopt`."""
 
-from . import hooks as _hooks
-from . import metrics as _metrics
 from . import rules, schedules, testing
 from .algorithms.adabelief import AdaBelief
 from .algorithms.adadelta import Adadelta
@@ -30,13 +28,15 @@ from .algorithms.sgd import SGD
 from .algorithms.shampoo import Shampoo
 from .algorithms.soap import SOAP
 from .algorithms.yogi import Yogi
-from .callbacks import AveragedWeights, refresh_batch_norm
-from .fields import flag, number, size
-from .groups import Group
+from .integration import hooks as _hooks
+from .integration import metrics as _metrics
+from .integration.callbacks import AveragedWeights, refresh_batch_norm
+from .integration.options import with_options
+from .integration.wrappers import LossScaleOptimizer
 from .model.roles import Role, set_role
 from .optimizer import Optimizer
-from .options import with_options
 from .rules import Hyperparameters, State
-from .wrappers import LossScaleOptimizer
+from .rules.fields import flag, number, patterns, size
+from .settings.groups import Group
 
 _hooks.install()

@@ -1,4 +1,4 @@
-"""Giving each optimizer's docstring all of its arguments, of which most are described once."""
+"""Completing a class's docstring with the arguments that it inherits."""
 
 import inspect
 import re
@@ -18,9 +18,9 @@ def _split(docstring: str | None) -> tuple[str, dict[str, str]]:
     return text, entries(section)
 
 
-def with_all_arguments(cls: Any) -> str:
-    """A class inherits the descriptions that it doesn't give itself, but none of Keras's."""
-    known: dict[str, str] = {}
+def with_all_arguments(cls: Any, shared: str = "") -> str:
+    """Each argument's description comes from the class, its kopt ancestors, or else `shared`."""
+    known = entries(shared)
     for ancestor in reversed(cls.__mro__):
         if not ancestor.__module__.startswith("keras."):
             known |= _split(vars(ancestor).get("_own_doc", ancestor.__doc__))[1]

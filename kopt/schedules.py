@@ -1,21 +1,16 @@
 """Learning-rate schedules that last as long as the `fit` that they run in."""
 
 import math
-from typing import Any
+from typing import Any, TypeGuard
 
 import keras
 from keras import ops
 
 from . import docstrings
 from .backend import Tensor
-from .fields import FRACTION, number, size
+from .rules.fields import FRACTION, number, size
 
 __all__ = ["Exponential", "Linear", "Steps", "WarmupCosine", "WarmupStableDecay"]
-
-NEEDS_STEPS = (
-    "{} can't tell how long training will be. It fits itself only to a `fit` of known length, "
-    "under a kopt optimizer. Give it the number of updates, as in `steps=1000`."
-)
 
 
 class Schedule(keras.optimizers.schedules.LearningRateSchedule):
@@ -51,16 +46,23 @@ class Schedule(keras.optimizers.schedules.LearningRateSchedule):
         falling = self.end + (self.peak - self.end) * self._height(progress)
         return ops.where(step < rising, self.peak * (step + 1) / (rising + 1), falling)
 
+    def needs_steps(self) -> str:
+        return (
+            f"{type(self).__name__} can't tell how long training will be. It fits itself only to a "
+            "`fit` of known length, under a kopt optimizer. Give it the number of updates, as in "
+            "`steps=1000`."
+        )
+
     def __call__(self, step: Tensor) -> Tensor:
         if self.steps is None:
-            raise ValueError(NEEDS_STEPS.format(type(self).__name__))
+            raise ValueError(self.needs_steps())
         return self.at(step, self.steps)
 
     def get_config(self) -> dict[str, Any]:
         return {"peak": self.peak, "steps": self.steps, "warmup": self.warmup, "end": self.end}
 
 
-def fits_itself(rate: object) -> bool:
+def fits_itself(rate: object) -> TypeGuard[Schedule]:
     return isinstance(rate, Schedule) and rate.steps is None
 
 

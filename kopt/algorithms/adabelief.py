@@ -1,12 +1,8 @@
-from collections.abc import Mapping
-from typing import Any
-
 from keras import ops
 
 from ..backend import Tensor
-from ..fields import FRACTION, number
-from ..rates import LearningRate
 from ..rules import Hyperparameters, State, Update, adam_direction, lerp, zeros
+from ..rules.fields import FRACTION, Values, number
 from .cautious import MomentumMethod
 
 
@@ -20,19 +16,18 @@ class AdaBelief(MomentumMethod):
         beta_2: How much of the running average of (g - m)² remains after each update.
     """
 
-    learning_rate: LearningRate = number(0.001)
+    learning_rate = number(0.001)
     beta_1: float = number(0.9, FRACTION)
     beta_2: float = number(0.999, FRACTION)
     epsilon: float = number(1e-16)
 
-    @staticmethod
-    def _objection(values: Mapping[str, Any]) -> str | None:
-        if values["beta_1"] >= 0.01:
-            return None
-        return (
-            f"AdaBelief needs a `beta_1` of at least 0.01, not {values['beta_1']}. It divides by "
-            "g - m, which is 0 without momentum, so its steps would be huge. Use Adam or RMSprop."
-        )
+    def check_settings(self, values: Values) -> None:
+        if values["beta_1"] < 0.01:
+            raise ValueError(
+                f"AdaBelief needs a `beta_1` of at least 0.01, not {values['beta_1']}. It divides "
+                "by g - m, which is 0 without momentum, so its steps would be huge. Use Adam or "
+                "RMSprop."
+            )
 
     def init(self, w: Tensor, h: Hyperparameters) -> State:
         return zeros(w, "m", "s")

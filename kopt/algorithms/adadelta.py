@@ -1,10 +1,9 @@
 from keras import ops
 
 from ..backend import Tensor
-from ..fields import FRACTION, POSITIVE, number
 from ..optimizer import Optimizer
-from ..rates import LearningRate
 from ..rules import Hyperparameters, State, Update, lerp, zeros
+from ..rules.fields import FRACTION, POSITIVE, number
 
 
 class Adadelta(Optimizer):
@@ -19,11 +18,11 @@ class Adadelta(Optimizer):
         rho: How much of each running average remains after each update.
     """
 
-    learning_rate: LearningRate = number(1.0)
+    learning_rate = number(1.0)
     rho: float = number(0.9, FRACTION)
     epsilon: float = number(1e-6, POSITIVE)
 
-    elementwise = True
+    elementwise = packable = True
     rate_range = (0.03, 30.0)
 
     def init(self, w: Tensor, h: Hyperparameters) -> State:

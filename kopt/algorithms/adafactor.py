@@ -1,10 +1,9 @@
 from keras import ops
 
 from ..backend import Tensor
-from ..fields import POSITIVE, flag, number, size
 from ..optimizer import Optimizer
-from ..rates import LearningRate
 from ..rules import Hyperparameters, State, Update, lerp, rms, zeros
+from ..rules.fields import POSITIVE, flag, number, size
 
 
 class Adafactor(Optimizer):
@@ -25,7 +24,7 @@ class Adafactor(Optimizer):
             of g².
     """
 
-    learning_rate: LearningRate = number(0.001)
+    learning_rate = number(0.001)
     beta_2_decay: float = number(-0.8, "(-inf, 0)")
     epsilon_1: float = number(1e-30, POSITIVE)
     epsilon_2: float = number(1e-3)

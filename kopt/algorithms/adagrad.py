@@ -1,8 +1,7 @@
 from ..backend import Tensor
-from ..fields import flag, number
 from ..optimizer import Optimizer
-from ..rates import LearningRate
 from ..rules import Hyperparameters, State, Update, over_root, zeros
+from ..rules.fields import flag, number
 
 
 class Adagrad(Optimizer):
@@ -15,12 +14,12 @@ class Adagrad(Optimizer):
         initial_accumulator_value: The first value of G.
     """
 
-    learning_rate: LearningRate = number(0.01)
+    learning_rate = number(0.01)
     initial_accumulator_value: float = number(0.0)
     epsilon: float = number(1e-8)
     epsilon_in_root: bool = flag(True)
 
-    elementwise = True
+    elementwise = packable = True
     rests_without_gradient = True
     rate_range = (1e-3, 1.0)
 

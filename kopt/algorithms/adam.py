@@ -1,9 +1,8 @@
 from keras import ops
 
 from ..backend import Tensor
-from ..fields import FRACTION, flag, number
-from ..rates import LearningRate
 from ..rules import Hyperparameters, State, Update, adam_direction, moments, zeros
+from ..rules.fields import FRACTION, flag, number
 from .cautious import MomentumMethod
 
 
@@ -18,7 +17,7 @@ class Adam(MomentumMethod):
         amsgrad: Whether to use the largest v so far (Reddi et al., 2018).
     """
 
-    learning_rate: LearningRate = number(0.001)
+    learning_rate = number(0.001)
     beta_1: float = number(0.9, FRACTION)
     beta_2: float = number(0.999, FRACTION)
     epsilon: float = number(1e-8)

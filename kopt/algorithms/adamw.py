@@ -1,4 +1,4 @@
-from ..fields import number
+from ..rules.fields import number
 from .adam import Adam
 
 

@@ -1,9 +1,8 @@
 from keras import ops
 
 from ..backend import Tensor
-from ..fields import FRACTION, number
-from ..rates import LearningRate
 from ..rules import Hyperparameters, State, Update, debias, lerp, over_root, zeros
+from ..rules.fields import FRACTION, number
 from .cautious import MomentumMethod
 
 
@@ -20,7 +19,7 @@ class Adan(MomentumMethod):
         beta_3: How much of n remains after each update.
     """
 
-    learning_rate: LearningRate = number(0.001)
+    learning_rate = number(0.001)
     beta_1: float = number(0.98, FRACTION)
     beta_2: float = number(0.92, FRACTION)
     epsilon: float = number(1e-8)

@@ -1,9 +1,8 @@
 from keras import ops
 
 from ..backend import Tensor
-from ..fields import FRACTION, number
-from ..rates import LearningRate
 from ..rules import Hyperparameters, State, Update, lerp, ratio, zeros
+from ..rules.fields import FRACTION, number
 from .cautious import MomentumMethod
 
 
@@ -17,7 +16,7 @@ class ADOPT(MomentumMethod):
     The first update only sets v = g².
     """
 
-    learning_rate: LearningRate = number(0.001)
+    learning_rate = number(0.001)
     beta_1: float = number(0.9, FRACTION)
     beta_2: float = number(0.9999, FRACTION)
     epsilon: float = number(1e-6)

@@ -1,11 +1,11 @@
-from dataclasses import KW_ONLY, replace
+from dataclasses import replace
 
 from keras import ops
 
 from ..backend import Tensor, dtype_of
-from ..fields import flag
 from ..optimizer import Optimizer
 from ..rules import Hyperparameters, Rule, State, Update
+from ..rules.fields import flag
 
 
 def cautious(rule: Rule) -> Rule:
@@ -29,10 +29,9 @@ class MomentumMethod(Optimizer, keyword_only=True):
         cautious: Whether to skip the weights whose step and gradient disagree in sign.
     """
 
-    _: KW_ONLY
     cautious: bool = flag(False)
 
-    elementwise = True
+    elementwise = packable = True
 
-    def _as_rule(self) -> Rule:
-        return cautious(super()._as_rule()) if self.cautious else super()._as_rule()
+    def as_rule(self) -> Rule:
+        return cautious(super().as_rule()) if self.cautious else super().as_rule()

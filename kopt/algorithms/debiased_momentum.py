@@ -1,7 +1,6 @@
 from ..backend import Tensor
-from ..fields import FRACTION, number
-from ..rates import LearningRate
 from ..rules import Hyperparameters, State, Update, debias, lerp, zeros
+from ..rules.fields import FRACTION, number
 from .cautious import MomentumMethod
 
 
@@ -12,7 +11,7 @@ class DebiasedMomentum(MomentumMethod):
     θ = θ - η v / (1 - β₁ᵗ)
     """
 
-    learning_rate: LearningRate = number(0.01)
+    learning_rate = number(0.01)
     beta_1: float = number(0.9, FRACTION)
 
     rate_range = (1e-3, 3.0)

@@ -1,10 +1,9 @@
 from keras import ops
 
-from ..backend import Tensor, backend
-from ..fields import constant, number
+from ..backend import Tensor, arithmetic
 from ..optimizer import Optimizer
-from ..rates import LearningRate
 from ..rules import Hyperparameters, State, Update, ratio, zeros
+from ..rules.fields import constant, number
 
 
 class Ftrl(Optimizer):
@@ -25,7 +24,7 @@ class Ftrl(Optimizer):
         beta: β, which shortens the first steps.
     """
 
-    learning_rate: LearningRate = number(0.001)
+    learning_rate = number(0.001)
     learning_rate_power: float = constant(-0.5, "(-inf, 0]")
     initial_accumulator_value: float = number(0.1)
     l1_regularization_strength: float = number(0.0)
@@ -33,7 +32,7 @@ class Ftrl(Optimizer):
     l2_shrinkage_regularization_strength: float = number(0.0)
     beta: float = number(0.0)
 
-    elementwise = True
+    elementwise = packable = True
     applies_weight_decay = True
     precise_state = ("n", "z")
     rate_range = (3e-3, 3.0)
@@ -54,12 +53,12 @@ class Ftrl(Optimizer):
             return (root + h.beta) / rate + 2 * h.l2_regularization_strength
 
         # Not exact equality: swapping in an average and back can change a weight's last bits.
-        as_left = ops.abs(w - state.last) <= 1e-6 * (1 + ops.abs(w))
-        z = ops.where(as_left, state.z, -w * stiffness(before) - ops.sign(w) * l1)
+        is_untouched = ops.abs(w - state.last) <= 1e-6 * (1 + ops.abs(w))
+        z = ops.where(is_untouched, state.z, -w * stiffness(before) - ops.sign(w) * l1)
         decayed = w - rate * h.weight_decay * w
         z = z + g + (2 * h.l2_shrinkage_regularization_strength - (after - before) / rate) * decayed
         # A rate of 0, where a warm-up starts, would leave z infinite for good.
-        n, z = backend.settled([n, ops.where(rate > 0, z, state.z)])
+        n, z = arithmetic.optimization_barrier([n, ops.where(rate > 0, z, state.z)])
         leader = ratio(ops.clip(z, -l1, l1) - z, stiffness(self._root(n, h)))
-        (last,) = backend.settled([ops.where(rate > 0, w - (w - leader), w)])
+        (last,) = arithmetic.optimization_barrier([ops.where(rate > 0, w - (w - leader), w)])
         return w - last, State(n=n, z=z, last=last)

@@ -1,7 +1,6 @@
 from ..backend import Tensor
-from ..fields import FRACTION, number
-from ..rates import LearningRate
 from ..rules import Hyperparameters, State, Update, adam_direction, moments, norm, zeros
+from ..rules.fields import FRACTION, number
 from .cautious import MomentumMethod
 from .lars import trust_ratio
 
@@ -13,7 +12,7 @@ class Lamb(MomentumMethod):
     θ = θ - η u ‖θ‖ / ‖u‖
     """
 
-    learning_rate: LearningRate = number(0.001)
+    learning_rate = number(0.001)
     beta_1: float = number(0.9, FRACTION)
     beta_2: float = number(0.999, FRACTION)
     epsilon: float = number(1e-6)

@@ -1,9 +1,8 @@
 from keras import ops
 
 from ..backend import Tensor
-from ..fields import FRACTION, POSITIVE, flag, number
-from ..rates import LearningRate
 from ..rules import Hyperparameters, State, Update, norm, wide_norm, zeros
+from ..rules.fields import FRACTION, POSITIVE, flag, number
 from .cautious import MomentumMethod
 
 
@@ -26,7 +25,7 @@ class LARS(MomentumMethod):
         trust_coefficient: c, a step's length over the variable's norm at a rate of 1.
     """
 
-    learning_rate: LearningRate = number(0.1)
+    learning_rate = number(0.1)
     momentum: float = number(0.9, FRACTION)
     nesterov: bool = flag(False)
     trust_coefficient: float = number(0.001, POSITIVE)

@@ -1,9 +1,8 @@
 from keras import ops
 
 from ..backend import Tensor
-from ..fields import FRACTION, number
-from ..rates import LearningRate
 from ..rules import Hyperparameters, State, Update, lerp, zeros
+from ..rules.fields import FRACTION, number
 from .cautious import MomentumMethod
 
 
@@ -18,7 +17,7 @@ class Lion(MomentumMethod):
         beta_2: How much of the momentum remains after each update.
     """
 
-    learning_rate: LearningRate = number(1e-4)
+    learning_rate = number(1e-4)
     beta_1: float = number(0.9, FRACTION)
     beta_2: float = number(0.99, FRACTION)
 

@@ -1,4 +1,4 @@
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any, Self
 
@@ -6,9 +6,10 @@ import keras
 from keras import ops
 
 from ..backend import Tensor
-from ..fields import number
 from ..optimizer import Optimizer
 from ..rules import Hyperparameters, Rule, State, Update, decayed
+from ..rules.fields import Values, number
+from ..state.summary import Description
 from .adam import Adam
 
 _OWN = {"sync_period": number(5, "[1, inf)", whole=True), "slow_step_size": number(0.5, "(0, 1]")}
@@ -55,26 +56,25 @@ class Lookahead(Optimizer):
             raise TypeError(f"Lookahead wraps a kopt optimizer. Received: optimizer={inner!r}")
         super().__init__(name=name)
         own = {"sync_period": sync_period, "slow_step_size": slow_step_size}
-        self._wrap(inner, _OWN, own | kwargs)
-        self._waiting.excluded, self._binding = inner._waiting.excluded, inner._binding
-        if inner.keeps_average or inner._as_rule().lazy:
+        self.wrap(inner, _OWN, own | kwargs)
+        if inner.keeps_average or inner.as_rule().lazy:
             raise ValueError("Lookahead can't wrap a lazy or a Schedule-Free optimizer.")
 
     @property
-    def _algorithm_name(self) -> str:
-        return f"Lookahead({self.optimizer._algorithm_name})"
+    def algorithm_name(self) -> str:
+        return f"Lookahead({self.optimizer.algorithm_name})"
 
-    def _as_rule(self) -> Rule:
-        return lookahead(decayed(self.optimizer._as_rule()))
+    def as_rule(self) -> Rule:
+        return lookahead(decayed(self.optimizer.as_rule()))
 
-    def _describe(self, plan: Hashable, values: Mapping[str, Any]) -> tuple[str, float, Any]:
-        name, factor, decay = self.optimizer._describe(plan, values)
+    def describe(self, plan: Hashable, values: Values) -> Description:
+        name, factor, decay = self.optimizer.describe(plan, values)
         return f"Lookahead({name})", factor, decay
 
     def get_config(self) -> dict[str, Any]:
         inner = keras.saving.serialize_keras_object(self.optimizer)
-        own = {name: self._settings.values[name] for name in _OWN}
-        # They may give settings that the inner optimizer doesn't know.
+        own = {name: self.settings.values[name] for name in _OWN}
+        # Groups may set `sync_period`, which the inner optimizer alone would refuse.
         own["groups"], inner["config"]["groups"] = inner["config"]["groups"], []
         return {"name": self.name, "optimizer": inner, **own}
 

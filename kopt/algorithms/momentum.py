@@ -1,4 +1,4 @@
-from ..fields import FRACTION, number
+from ..rules.fields import FRACTION, number
 from .sgd import SGD
 
 

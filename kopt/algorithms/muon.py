@@ -1,14 +1,10 @@
 import math
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 from ..backend import Tensor, Variable
 from ..backend.keras_internals import trained_by
-from ..fields import FRACTION, POSITIVE, flag, number, patterns, size
-from ..matrices import Matrix, as_matrix, transpose
-from ..model.roles import cannot_tell
+from ..model.roles import as_matrix, cannot_tell
 from ..model.selection import path_of
-from ..rates import LearningRate
 from ..rules import (
     Hyperparameters,
     State,
@@ -22,6 +18,9 @@ from ..rules import (
     wide_norm,
     zeros,
 )
+from ..rules.fields import FRACTION, POSITIVE, Values, flag, number, patterns, size
+from ..rules.matrices import Matrix, transpose
+from ..state.summary import Description
 from .cautious import MomentumMethod
 
 
@@ -54,7 +53,7 @@ class Muon(MomentumMethod):
         exclude_embeddings: Whether embeddings go to AdamW.
     """
 
-    learning_rate: LearningRate = number(0.001)
+    learning_rate = number(0.001)
     adam_beta_1: float = number(0.9, FRACTION)
     adam_beta_2: float = number(0.999, FRACTION)
     adam_weight_decay: float | None = number(0.0, optional=True, fixed_at="never")
@@ -67,18 +66,18 @@ class Muon(MomentumMethod):
     muon_a: float = number(3.4445, "(-inf, inf)")
     muon_b: float = number(-4.7750, "(-inf, inf)")
     muon_c: float = number(2.0315, "(-inf, inf)")
-    exclude_layers: Any = patterns()
-    include_layers: Any = patterns()
+    exclude_layers: Sequence[str] = patterns()
+    include_layers: Sequence[str] = patterns()
     exclude_embeddings: bool = flag(True)
 
     def plan(self, variables: Sequence[Variable]) -> list[Matrix | None]:
-        included = self._select_variables("include_layers", variables)
-        excluded = self._select_variables("exclude_layers", variables)
+        included = self.select_variables("include_layers", variables)
+        excluded = self.select_variables("exclude_layers", variables)
         kinds = ["hidden"] if self.exclude_embeddings else ["hidden", "embedding"]
         plans = []
         for i, (variable, role) in enumerate(zip(variables, self.roles(variables), strict=True)):
             if role.kind is None and i not in included | excluded:
-                raise cannot_tell(variable, "the role")
+                raise cannot_tell(variable, role, "the role")
             is_taken = i not in excluded and (i in included or role.kind in kinds)
             plans.append(as_matrix(variable, role) if is_taken else None)
         return plans
@@ -95,10 +94,10 @@ class Muon(MomentumMethod):
             for v, matrix in zip(variables, self.plan(variables), strict=True)
         }
 
-    def _describe(self, plan: Hashable, values: Mapping[str, Any]) -> tuple[str, float, Any]:
+    def describe(self, plan: Hashable, values: Values) -> Description:
         if plan is None:
             return "AdamW", values["adam_lr_ratio"], values["adam_weight_decay"]
-        return super()._describe(plan, values)
+        return super().describe(plan, values)
 
     def init(self, w: Tensor, h: Hyperparameters) -> State:
         return zeros(w, "m") if h.plan else zeros(w, "m", "v")

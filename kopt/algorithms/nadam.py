@@ -1,7 +1,6 @@
 from ..backend import Tensor
-from ..fields import FRACTION, number
-from ..rates import LearningRate
 from ..rules import Hyperparameters, State, Update, debias, lerp, nesterov_average, over_root, zeros
+from ..rules.fields import FRACTION, number
 from .cautious import MomentumMethod
 
 
@@ -12,7 +11,7 @@ class Nadam(MomentumMethod):
     θ = θ - η m̂ / (√v̂ + ε)
     """
 
-    learning_rate: LearningRate = number(0.001)
+    learning_rate = number(0.001)
     beta_1: float = number(0.9, FRACTION)
     beta_2: float = number(0.999, FRACTION)
     epsilon: float = number(1e-8)

@@ -3,8 +3,6 @@ import math
 from keras import ops
 
 from ..backend import Tensor
-from ..fields import FRACTION, POSITIVE, flag, number
-from ..rates import LearningRate
 from ..rules import (
     Hyperparameters,
     State,
@@ -16,6 +14,7 @@ from ..rules import (
     ratio,
     zeros,
 )
+from ..rules.fields import FRACTION, POSITIVE, flag, number
 from .cautious import MomentumMethod
 
 
@@ -41,7 +40,7 @@ class Prodigy(MomentumMethod):
         safeguard_warmup: Whether to leave η out of s, so that a warm-up doesn't inflate d.
     """
 
-    learning_rate: LearningRate = number(1.0)
+    learning_rate = number(1.0)
     beta_1: float = number(0.9, FRACTION)
     beta_2: float = number(0.999, FRACTION, shared=True)
     epsilon: float = number(1e-8)

@@ -1,14 +1,13 @@
 from keras import ops
 
 from ..backend import Tensor
-from ..fields import FRACTION, number
-from ..rates import LearningRate
 from ..rules import Hyperparameters, State, Update, debias, lerp, one_minus_power, over_root, zeros
+from ..rules.fields import FRACTION, number
 from .cautious import MomentumMethod
 
 
 class RAdam(MomentumMethod):
-    """Adam that distrusts v until it rests on enough gradients (Liu et al., 2020).
+    """Adam that ignores v until that has averaged enough gradients (Liu et al., 2020).
 
     ρ∞ = 2 / (1 - β₂) - 1
     ρ = ρ∞ - 2 t β₂ᵗ / (1 - β₂ᵗ)
@@ -16,7 +15,7 @@ class RAdam(MomentumMethod):
     θ = θ - η r m̂ √(1 - β₂ᵗ) / (√v + ε)        or θ - η m̂ while ρ ≤ 5
     """
 
-    learning_rate: LearningRate = number(0.001)
+    learning_rate = number(0.001)
     beta_1: float = number(0.9, FRACTION)
     beta_2: float = number(0.999, FRACTION)
     epsilon: float = number(1e-8)

@@ -1,12 +1,8 @@
-from collections.abc import Mapping
-from typing import Any
-
 from keras import ops
 
 from ..backend import Tensor
-from ..fields import FRACTION, flag, number
-from ..rates import LearningRate
 from ..rules import Hyperparameters, State, Update, debias, lerp, over_root, zeros
+from ..rules.fields import FRACTION, Values, flag, number
 from .cautious import MomentumMethod
 
 
@@ -23,7 +19,7 @@ class RMSprop(MomentumMethod):
         bias_correction: Whether to divide the running averages by 1 - ρᵗ.
     """
 
-    learning_rate: LearningRate = number(0.001)
+    learning_rate = number(0.001)
     rho: float = number(0.9, FRACTION)
     momentum: float = number(0.0, FRACTION, neutral=0.0)
     epsilon: float = number(1e-8)
@@ -32,19 +28,14 @@ class RMSprop(MomentumMethod):
     epsilon_in_root: bool = flag(True)
     lazy: bool = flag(False)
 
-    @staticmethod
-    def _objection(values: Mapping[str, Any]) -> str | None:
+    def check_settings(self, values: Values) -> None:
         floor = values["epsilon"] ** (0.5 if values["epsilon_in_root"] else 1)
-        if (
-            values["centered"]
-            and floor < 0.01
-            and (values["bias_correction"] or values["rho"] < 0.01)
-        ):
-            return (
+        has_one_sample = values["bias_correction"] or values["rho"] < 0.01
+        if values["centered"] and floor < 0.01 and has_one_sample:
+            raise ValueError(
                 "With `bias_correction` or a `rho` near 0, `centered` RMSprop first divides by the "
                 "spread of a single gradient, which is 0, so its step would be huge. Turn one off."
             )
-        return None
 
     @property
     def precise_state(self) -> list[str]:

@@ -1,12 +1,9 @@
-from dataclasses import KW_ONLY
-
 from keras import ops
 
-from ..backend import Tensor, backend
-from ..fields import FRACTION, number
+from ..backend import Tensor, arithmetic
 from ..optimizer import Optimizer
-from ..rates import LearningRate
 from ..rules import Hyperparameters, State, Update, debias, lerp, over_root, ratio, zeros
+from ..rules.fields import FRACTION, number
 
 
 class ScheduleFree(Optimizer, keyword_only=True):
@@ -27,11 +24,10 @@ class ScheduleFree(Optimizer, keyword_only=True):
         beta_1: β, how near to the average the gradient is taken.
     """
 
-    _: KW_ONLY
     r: float = number(0.0)
     weight_lr_power: float = number(2.0)
 
-    elementwise = True
+    elementwise = packable = True
     applies_weight_decay = True
     keeps_average = True
     precise_state = ("gap",)
@@ -48,8 +44,8 @@ class ScheduleFree(Optimizer, keyword_only=True):
         reach = state.gap - rate * (u + h.weight_decay * w)
         lead = 1 - self._beta(h)
         share = c + lead * (1 - c)
-        (step,) = backend.settled([state.lead * state.gap - share * reach])
-        # This is (1 - c) reach. From the step, it needs no old weights, which XLA would copy.
+        (step,) = arithmetic.optimization_barrier([state.lead * state.gap - share * reach])
+        # Equal to (1 - c) reach. That form reads the old weights, which XLA would then copy.
         gap = (1 - c) / share * (state.lead * state.gap - step)
         new = State(state, gap=gap, lead=lead, peak_rate=peak_rate, total_weight=total_weight)
         return step, new
@@ -71,7 +67,7 @@ class ScheduleFreeSGD(ScheduleFree):
     `help(kopt.algorithms.schedule_free.ScheduleFree)` has the equations.
     """
 
-    learning_rate: LearningRate = number(0.1)
+    learning_rate = number(0.1)
     momentum: float = number(0.9, FRACTION)
     warmup_steps: int = number(0, whole=True)
 
@@ -90,7 +86,7 @@ class ScheduleFreeAdamW(ScheduleFree):
     `help(kopt.algorithms.schedule_free.ScheduleFree)` has the equations.
     """
 
-    learning_rate: LearningRate = number(0.0025)
+    learning_rate = number(0.0025)
     beta_1: float = number(0.9, FRACTION)
     beta_2: float = number(0.999, FRACTION)
     epsilon: float = number(1e-8)

@@ -1,9 +1,8 @@
 from dataclasses import replace
 
 from ..backend import Tensor
-from ..fields import FRACTION, flag, number
-from ..rates import LearningRate
 from ..rules import Hyperparameters, Rule, State, Update, zeros
+from ..rules.fields import FRACTION, flag, number
 from .cautious import MomentumMethod
 
 
@@ -16,7 +15,7 @@ class SGD(MomentumMethod):
     it is the rule of `Momentum`.
     """
 
-    learning_rate: LearningRate = number(0.01)
+    learning_rate = number(0.01)
     momentum: float = number(0.0, FRACTION, neutral=0.0)
     nesterov: bool = flag(False)
 
@@ -24,11 +23,11 @@ class SGD(MomentumMethod):
 
     @property
     def rests_without_gradient(self) -> bool:
-        return not self._settings.is_on_anywhere("momentum")
+        return not self.settings.is_on_anywhere("momentum")
 
-    def _as_rule(self) -> Rule:
+    def as_rule(self) -> Rule:
         is_plain = self.rests_without_gradient and type(self).rule is SGD.rule
-        return replace(super()._as_rule(), linear=is_plain and not self.cautious)
+        return replace(super().as_rule(), linear=is_plain and not self.cautious)
 
     def init(self, w: Tensor, h: Hyperparameters) -> State:
         return State() if h.momentum is None else zeros(w, "v")

@@ -3,20 +3,11 @@ from collections.abc import Sequence
 
 from keras import ops
 
-from ..backend import Tensor, Variable, backend
-from ..fields import FRACTION, POSITIVE, number, size
-from ..matrices import Matrix, as_matrix, gram, transpose, unit_scale
-from ..rates import LearningRate
-from ..rules import (
-    Hyperparameters,
-    State,
-    Update,
-    adam_direction,
-    lerp,
-    moments,
-    ratio,
-    zeros,
-)
+from ..backend import Tensor, Variable, arithmetic
+from ..model.roles import as_matrix
+from ..rules import Hyperparameters, State, Update, adam_direction, lerp, moments, ratio, zeros
+from ..rules.fields import FRACTION, POSITIVE, number, size
+from ..rules.matrices import Matrix, gram, transpose, unit_scale
 from .cautious import MomentumMethod
 
 
@@ -38,7 +29,7 @@ class Shampoo(MomentumMethod):
         max_precondition_dim: A longer side has no factor, and the other side's exponent is then -½.
     """
 
-    learning_rate: LearningRate = number(0.001)
+    learning_rate = number(0.001)
     beta_1: float = number(0.9, FRACTION)
     beta_2: float = number(0.999, FRACTION)
     epsilon: float = number(1e-8)
@@ -87,7 +78,7 @@ class Shampoo(MomentumMethod):
             factor = lerp(gram(g, axis), state[f"factor_{axis}"], h.beta_2)
             root = _refresh(factor, state[f"root_{axis}"], 2 * len(axes), h)
             new |= {f"factor_{axis}": factor, f"root_{axis}": root}
-            d = backend.matmul(root, d) if axis == 0 else backend.matmul(d, root)
+            d = arithmetic.matmul(root, d) if axis == 0 else arithmetic.matmul(d, root)
         # The roots are 0 until their first refresh.
         step = ops.where(_length(d) > 0, d * ratio(_length(adam), _length(d)), adam)
         return h.learning_rate * h.plan.back(self._join(step, h), w), new
@@ -104,6 +95,6 @@ def _refresh(factor: Tensor, root: Tensor, degree: int, h: Hyperparameters) -> T
         values, vectors = ops.eigh(unit_scale(factor))
         values = ratio(ops.relu(values), ops.max(values, axis=-1, keepdims=True)) + h.matrix_epsilon
         powers = ops.exp(-ops.log(values) / degree)
-        return backend.matmul(vectors * ops.expand_dims(powers, -2), transpose(vectors))
+        return arithmetic.matmul(vectors * ops.expand_dims(powers, -2), transpose(vectors))
 
     return ops.cond(h.every(h.precondition_frequency), inverse_root, lambda: root)

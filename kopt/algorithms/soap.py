@@ -2,11 +2,11 @@ from collections.abc import Sequence
 
 from keras import ops
 
-from ..backend import Tensor, Variable, backend
-from ..fields import FRACTION, number, size
-from ..matrices import Matrix, as_matrix, gram, identity, transpose, unit_scale
-from ..rates import LearningRate
+from ..backend import Tensor, Variable, arithmetic
+from ..model.roles import as_matrix
 from ..rules import Hyperparameters, State, Update, debias, lerp, one_minus_power, over_root, zeros
+from ..rules.fields import FRACTION, number, size
+from ..rules.matrices import Matrix, gram, identity, transpose, unit_scale
 from .cautious import MomentumMethod
 
 
@@ -26,7 +26,7 @@ class SOAP(MomentumMethod):
         max_precondition_dim: A longer side has no factor.
     """
 
-    learning_rate: LearningRate = number(0.003)
+    learning_rate = number(0.003)
     beta_1: float = number(0.95, FRACTION)
     beta_2: float = number(0.95, FRACTION)
     epsilon: float = number(1e-8)
@@ -68,7 +68,7 @@ class SOAP(MomentumMethod):
 
 def _rotate(x: Tensor, bases: dict[int, Tensor]) -> Tensor:
     for axis, basis in bases.items():
-        x = backend.matmul(transpose(basis), x) if axis == 0 else backend.matmul(x, basis)
+        x = arithmetic.matmul(transpose(basis), x) if axis == 0 else arithmetic.matmul(x, basis)
     return x
 
 
@@ -81,7 +81,7 @@ def _refresh(
         return ops.flip(ops.eigh(unit_scale(factor))[1], axis=1), v
 
     def iterate() -> tuple[Tensor, Tensor]:
-        product = backend.matmul(unit_scale(factor), basis)
+        product = arithmetic.matmul(unit_scale(factor), basis)
         order = ops.argsort(-ops.sum(basis * product, axis=0))
         return ops.qr(ops.take(product, order, axis=1))[0], ops.take(v, order, axis=axis)
 

@@ -1,12 +1,8 @@
-from collections.abc import Mapping
-from typing import Any
-
 from keras import ops
 
 from ..backend import Tensor
-from ..fields import FRACTION, number
-from ..rates import LearningRate
 from ..rules import Hyperparameters, State, Update, adam_direction, lerp, zeros
+from ..rules.fields import FRACTION, Values, number
 from .cautious import MomentumMethod
 
 
@@ -20,7 +16,7 @@ class Yogi(MomentumMethod):
         initial_accumulator_value: The first value of v.
     """
 
-    learning_rate: LearningRate = number(0.01)
+    learning_rate = number(0.01)
     beta_1: float = number(0.9, FRACTION)
     beta_2: float = number(0.999, FRACTION)
     epsilon: float = number(1e-3)
@@ -28,14 +24,12 @@ class Yogi(MomentumMethod):
 
     rate_range = (3e-4, 0.3)
 
-    @staticmethod
-    def _objection(values: Mapping[str, Any]) -> str | None:
-        if values["beta_2"] >= 0.01:
-            return None
-        return (
-            f"Yogi needs a `beta_2` of at least 0.01, not {values['beta_2']}. One update could "
-            "take all of v away, so its steps would be huge. Use Adam."
-        )
+    def check_settings(self, values: Values) -> None:
+        if values["beta_2"] < 0.01:
+            raise ValueError(
+                f"Yogi needs a `beta_2` of at least 0.01, not {values['beta_2']}. One update "
+                "could take all of v away, so its steps would be huge. Use Adam."
+            )
 
     def init(self, w: Tensor, h: Hyperparameters) -> State:
         return zeros(w, "m", "v")

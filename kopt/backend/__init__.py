@@ -4,10 +4,16 @@ import importlib
 
 import keras
 
-from .base import Backend, Graph, Rows, Tensor, Variable, dtype_of, working_dtype
+from . import base
+from .base import Graph, Rows, Shape, Tensor, Tensors, Variable, dtype_of, working_dtype  # noqa: F401
 
-__all__ = ["Graph", "Rows", "Tensor", "Variable", "backend", "dtype_of", "working_dtype"]
+name: str = keras.backend.backend()
+_module = name if name in ("tensorflow", "jax", "torch") else "base"
+_adapter: base.Adapter = importlib.import_module(f".{_module}", __name__).ADAPTER
 
-_name = keras.backend.backend()
-_module = _name if _name in ("tensorflow", "jax", "torch") else "base"
-backend: Backend = importlib.import_module(f".{_module}", __name__).BACKEND
+arithmetic: base.Arithmetic = _adapter
+storage: base.Storage = _adapter
+stepping: base.Stepping = _adapter
+sparsity: base.Sparsity = _adapter
+replicas: base.Replicas = _adapter
+tracing: base.Tracing = _adapter

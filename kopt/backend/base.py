@@ -1,11 +1,12 @@
-"""What kopt asks of a backend, with the answers that plain Keras gives."""
+"""What kopt needs of a backend, as small interfaces whose defaults use plain Keras.
+
+An adapter implements all of them, and overrides only what its backend does differently or faster.
+"""
 
 import contextlib
-import math
-import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import keras
 import numpy as np
@@ -13,7 +14,13 @@ from keras import ops
 
 Tensor: TypeAlias = Any
 Variable: TypeAlias = Any
+Tensors: TypeAlias = dict[str, Tensor]
+Shape: TypeAlias = tuple[int, ...]
+Scope: TypeAlias = contextlib.AbstractContextManager[Any]
 Function: TypeAlias = Callable[..., Any]
+NativeWeight: TypeAlias = tuple[str, Any, tuple[int, ...] | None]
+"""A weight's name, kind and input axes."""
+Method = TypeVar("Method", bound=Function)
 
 
 def dtype_of(x: Tensor) -> str:
@@ -37,9 +44,9 @@ def map_tree(function: Function, tree: Any, *others: Any) -> Any:
 class Rows:
     """A sparse gradient.
 
-    With `slots`, repeats are summed, and row `indices[i]` has the gradient `values[slots[i]]`.
-    Spare values are 0, so that no shape depends on how many rows are distinct, and their norm is
-    that of the dense gradient. Without, `values[i]` is a part of the gradient of row `indices[i]`.
+    With `slots`, repeated rows are summed: row `indices[i]` has the gradient `values[slots[i]]`.
+    Unused values are 0, which keeps the shapes static and the norm right. Without `slots`,
+    `values[i]` is one term of the gradient of row `indices[i]`.
     """
 
     indices: Tensor
@@ -48,7 +55,7 @@ class Rows:
 
 
 class Graph(NamedTuple):
-    """A traced function. A key stands for a tensor, until a later operation gives it to another.
+    """A traced function. Each key names a tensor, and a later operation may reuse a key.
 
     Attributes:
         operations: In order: whether each may multiply by a matrix, its inputs and its outputs.
@@ -60,116 +67,11 @@ class Graph(NamedTuple):
     outputs: Sequence[Hashable]
 
 
-class Backend:
-    name: str = keras.backend.backend()
-    compiles = False
-    """Whether `in_place` compiles its function."""
-    packs = False
-    """Whether each variable that a step touches has a price that is worth copying to avoid."""
-
-    @contextlib.contextmanager
-    def unpacked(self) -> Iterator[None]:
-        """Build optimizers that keep each variable's state apart."""
-        before, self.packs = self.packs, False
-        try:
-            yield
-        finally:
-            self.packs = before
-
-    def is_variable(self, x: Any) -> bool:
-        return isinstance(x, keras.Variable)
-
-    def device_name(self) -> str:
-        """The kind of device that training runs on."""
-        return "cpu"
-
-    def device_of(self, variable: Variable) -> str | None:
-        """Its one device, where the backend lets each variable have its own."""
-        return None
-
-    def on(self, device: str | None) -> contextlib.AbstractContextManager[Any]:
-        """Create variables and run operations on this device."""
-        return contextlib.nullcontext()
-
-    def handle(self, variable: Variable) -> Variable:
-        """The object to read and assign on the current replica."""
-        return variable
-
-    def read(self, x: Any) -> Tensor:
-        return x.value if isinstance(x, keras.Variable) else x
-
-    def first_value(self, variable: Variable) -> Tensor:
-        """Its value for `build`, or zeros if it has none yet."""
-        return self.read(variable)
-
-    def snapshot(self, variable: Variable) -> Tensor:
-        """Its present value, which later steps leave alone."""
-        return ops.copy(ops.stop_gradient(variable))
-
-    def assign(self, target: Any, value: Tensor) -> Tensor | None:
-        """Store the value if the target is a variable, and hand it back if not."""
-        if not isinstance(target, keras.Variable):
-            return value
-        target.assign(value)
-        return None
-
-    def resize(self, variable: Variable, shape: tuple[int, ...]) -> None:
-        """Replace its memory by zeros of any shape. It can only be used in the declared one."""
-        variable._value = ops.zeros(shape, variable.dtype)
-
-    def add_to(self, variable: Variable, amount: Any) -> None:
-        self.assign(variable, self.read(variable) + amount)
-
-    def as_tensor(self, x: Any, dtype: str) -> Tensor:
-        if isinstance(x, int | float | list):
-            # On JAX, Keras passes Python floats through float32 on their way to float64.
-            x = ops.convert_to_tensor(np.asarray(x, dtype), dtype)
-        return ops.cast(self.read(x), dtype)
+class Arithmetic:
+    """Operations that `keras.ops` lacks, or does too slowly."""
 
     def stack(self, tensors: Sequence[Tensor]) -> Tensor:
         return ops.stack(list(tensors))
-
-    def pack(self, tensors: Sequence[Tensor], width: int) -> Tensor:
-        """One matrix of this width, in which each tensor starts a row, and zeros fill its last."""
-        raise NotImplementedError
-
-    def unpack(self, matrix: Tensor, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
-        raise NotImplementedError
-
-    def rehearse(self, function: Function, *tensors: Any) -> None:
-        """Raise what `function(*tensors)` raises. Its result isn't needed."""
-        function(*tensors)
-
-    def is_in_xla(self) -> bool:
-        """Whether XLA is going to compile what runs now."""
-        return False
-
-    def in_order(
-        self, first: dict[str, Tensor], x: Tensor, others: dict[str, Tensor]
-    ) -> tuple[dict[str, Tensor], Tensor, dict[str, Tensor]]:
-        """The same, such that whatever is made from x and the others waits for the first."""
-        x, *rest = self.settled([x, *first.values(), *others.values()])
-        found = dict(zip([*first, *others], rest, strict=True))
-        return {k: found[k] for k in first}, x, {k: found[k] for k in others}
-
-    def settled(self, tensors: list[Tensor]) -> list[Tensor]:
-        """The same tensors, all of them computed before any is used.
-
-        XLA computes a cheap value anew for each use. If that is from a variable which it also
-        updates, it has to copy that variable first.
-        """
-        return tensors
-
-    def bitcast(self, x: Tensor, dtype: str) -> Tensor:
-        """The same bits, as another type of the same width."""
-        return ops.view(x, dtype)
-
-    def shift(self, x: Tensor, places: int) -> Tensor:
-        """An integer's bits to the left, or to the right if `places` is negative."""
-        return x << places if places > 0 else x >> -places
-
-    def bits_and(self, x: Tensor, mask: int) -> Tensor:
-        return x & mask
 
     def gather(self, vector: Tensor, indices: Tensor) -> Tensor:
         return vector[indices]
@@ -178,11 +80,90 @@ class Backend:
         """At full precision. A GPU's ten-bit products would swamp small eigenvalues."""
         return a @ b
 
-    def in_place(self, function: Function, fuse: bool = True) -> Function:
-        """Turn the pure `function(values, *inputs) -> new values` into one on variables.
+    def bitcast(self, x: Tensor, dtype: str) -> Tensor:
+        return ops.view(x, dtype)
 
-        The arguments nest lists and dicts. Among the values, variables are assigned, and the new
-        version of a plain tensor is returned.
+    def shift(self, x: Tensor, places: int) -> Tensor:
+        """Shift an integer's bits to the left, or to the right if `places` is negative."""
+        return x << places if places > 0 else x >> -places
+
+    def optimization_barrier(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Make XLA compute these tensors once, before it uses any of them.
+
+        Otherwise it recomputes a cheap value at each use, and copies any variable that the value
+        comes from if it also updates that variable.
+        """
+        return tensors
+
+    def in_order(self, first: Tensors, x: Tensor, rest: Tensors) -> tuple[Tensors, Tensor, Tensors]:
+        """Return the arguments, but make XLA finish `first` before it uses the other two."""
+        x, *others = self.optimization_barrier([x, *first.values(), *rest.values()])
+        found = dict(zip([*first, *rest], others, strict=True))
+        return {k: found[k] for k in first}, x, {k: found[k] for k in rest}
+
+    def pack(self, tensors: Sequence[Tensor], width: int) -> Tensor:
+        """Concatenate the tensors into one matrix. Each starts a new row, padded with zeros."""
+        raise NotImplementedError
+
+    def unpack(self, matrix: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
+        raise NotImplementedError
+
+
+class Storage:
+    """Reading, writing and placing variables."""
+
+    def is_variable(self, x: object) -> bool:
+        return isinstance(x, keras.Variable)
+
+    def device_of(self, variable: Variable) -> str | None:
+        """Its device, if the backend lets each variable have its own."""
+        return None
+
+    def on(self, device: str | None) -> Scope:
+        """Create variables and run operations on this device."""
+        return contextlib.nullcontext()
+
+    def handle(self, variable: Variable) -> Variable:
+        """The object to read and assign on the current replica."""
+        return variable
+
+    def read(self, x: Variable | Tensor) -> Tensor:
+        return x.value if isinstance(x, keras.Variable) else x
+
+    def first_value(self, variable: Variable) -> Tensor:
+        """Its value for `build`, or zeros if it has none yet."""
+        return self.read(variable)
+
+    def as_tensor(self, x: Variable | Tensor, dtype: str) -> Tensor:
+        if isinstance(x, int | float | list):
+            # On JAX, Keras passes Python floats through float32 on their way to float64.
+            x = ops.convert_to_tensor(np.asarray(x, dtype), dtype)
+        return ops.cast(self.read(x), dtype)
+
+    def assign(self, target: Variable | Tensor, value: Tensor) -> Tensor | None:
+        """Store the value if the target is a variable, and return it if not."""
+        if not isinstance(target, keras.Variable):
+            return value
+        target.assign(value)
+        return None
+
+    def add_to(self, variable: Variable, amount: Tensor) -> None:
+        self.assign(variable, self.read(variable) + amount)
+
+
+class Stepping(Storage):
+    """Running a pure function on variables."""
+
+    compiles = False
+    """Whether `in_place` compiles its function."""
+    packs = False
+    """Whether to concatenate small variables, to cut the overhead for each."""
+
+    def in_place(self, function: Function, fuse: bool = True) -> Function:
+        """Turn the pure `function(values, *inputs) -> new values` into one that updates variables.
+
+        The arguments are nested lists and dicts. Variables among the values are assigned, and the
+        new value of a plain tensor is returned.
         """
 
         def run(targets: Any, *inputs: Any) -> Any:
@@ -191,96 +172,93 @@ class Backend:
 
         return run
 
+    def is_in_xla(self) -> bool:
+        """Whether XLA is going to compile what runs now."""
+        return False
+
     def can_replay(self) -> bool:
-        """Whether `replay` is the way to run a kernel now."""
+        """Whether to run kernels through `replay` now."""
         return False
 
     def replay(self, kernel: Function, weights: str, scalars: set[str], by_rows: bool) -> Function:
-        """Turn `kernel(old, given, common) -> new` into a function that steps many variables.
+        """Record `kernel(old, given, common) -> new`, to step many variables with few operations.
 
-        That function takes a list of (weights, state, given), and `common`.
+        The result takes a list of (weights, state, given), and `common`.
 
         Args:
-            weights: The name of the weights in `old`, beside the state.
-            scalars: The state that is a single number.
-            by_rows: Whether the kernel may be run on some of the rows at a time.
+            weights: The key of the weights in `old`. The other keys are state.
+            scalars: The keys of state that is a single number.
+            by_rows: Whether the kernel may run on some of the rows at a time.
         """
         raise NotImplementedError
 
-    def unrecorded(self, method: Function) -> Function:
-        """Keep a method away from AutoGraph and from autograd."""
+    def unrecorded(self, method: Method) -> Method:
+        """Hide a method from AutoGraph and from autograd."""
         return method
 
-    def eagerly(self) -> contextlib.AbstractContextManager[Any]:
-        """Step out of tracing, where a value computed now would be lost."""
+    def eagerly(self) -> Scope:
+        """Leave tracing, so that a value that is computed now can be kept."""
         return contextlib.nullcontext()
+
+
+class Sparsity:
+    """Sparse gradients, which only TensorFlow has."""
 
     def is_sparse(self, gradient: Tensor) -> bool:
         return False
-
-    def rows(self, gradient: Tensor, summed: bool) -> Rows:
-        raise NotImplementedError
-
-    def update_rows(self, function: Function, variables: Any, rows: Rows) -> None:
-        """Set some rows of the variables to `function(their rows, their gradient)`."""
-        raise NotImplementedError
-
-    def add_to_rows(self, function: Function, variables: Any, rows: Rows) -> None:
-        """Add `function(zeros, a part of the gradient)` to a row, for each of its parts."""
-        raise NotImplementedError
 
     def dense(self, gradient: Tensor, variable: Variable) -> Tensor:
         dtype = None if ops.is_tensor(gradient) else working_dtype(variable)
         return ops.convert_to_tensor(gradient, dtype, sparse=False)
 
-    def all_finite(self, gradients: Sequence[Tensor]) -> Tensor:
-        values = [g.values if self.is_sparse(g) else g for g in gradients if g is not None]
-        return ops.all(self.stack([ops.all(ops.isfinite(x)) for x in values]))
+    def rows(self, gradient: Tensor, summed: bool) -> Rows:
+        raise NotImplementedError
+
+    def update_rows(self, function: Function, variables: Tensors, rows: Rows) -> None:
+        """Set these rows to `function(rows, gradient)`, or add that for each unsummed term."""
+        raise NotImplementedError
+
+
+class Replicas:
+    """Data parallelism that is left to the optimizer. JAX and PyTorch sum gradients earlier."""
 
     def replica_count(self) -> int:
-        """The replicas that need an explicit sum. JAX and PyTorch make theirs beforehand."""
         return 1
 
     def sum_over_replicas(self, tensors: Any) -> Any:
         return tensors
 
-    def once_for_replicas(self, function: Function, tensors: list[Tensor]) -> None:
-        """Call `function(sums)` once, where `sums()` adds each tensor up over the replicas."""
-        function(lambda: tensors)
-
     def on_every_copy(self, variable: Variable, update: Function, *args: Any) -> None:
         """Run `update` once for each device that holds a copy of the variable."""
         update(*args)
 
-    def warn_if(self, holds_at: Function, update: Callable[[], Tensor], message: str) -> None:
-        """Warn if something holds at the current update, also from inside a compiled step."""
-        if holds_at(update()):
-            warnings.warn(message, stacklevel=1)
 
-    def trace(self, function: Function, weights: list[Variable], data: list[Any]) -> Graph:
-        """`function(values of the weights, tensors like these KerasTensors) -> tensors`."""
+class Tracing:
+    """Looking into a model: its forward pass, and the backend's own modules in it."""
+
+    def trace(self, function: Function, weights: list[Variable], data: list[Tensor]) -> Graph:
+        """Trace `function(weights' values, data) -> tensors`, given the data as `KerasTensor`s."""
         raise NotImplementedError
 
     def training_pass(self, model: keras.Model) -> Function:
-        """`model(x, training=True)` for what that assigns, compiled if that is faster."""
+        """`model(x, training=True)` for its side effects, compiled if that is faster."""
         return lambda x: model(x, training=True)
 
-    def native_weights(self, layer: keras.Layer) -> dict[int, tuple[str, Any, Any]]:
-        """For a layer that holds a backend's module: each weight's name, kind and input axes."""
+    def native_weights(self, layer: keras.Layer) -> dict[int, NativeWeight]:
+        """The weights of the backend's module that this layer holds, by their `identity`."""
         return {}
 
     def native_norms(self, layers: list[keras.Layer]) -> list[Any]:
         """The backend's own batch normalizations."""
         return []
 
-    def averaging(self, norms: list[Any]) -> contextlib.AbstractContextManager[Any]:
-        """Have these measure the plain mean over the batches that they see."""
+    def averaging(self, norms: list[Any]) -> Scope:
+        """Make those keep the plain mean over the batches that they see."""
         return contextlib.nullcontext()
 
-    def side_channel(self) -> tuple[Function, Function]:
-        """A function that sends a number out of a compiled step, and one that reads the latest."""
-        latest = {"value": math.nan}
-        return lambda x: latest.update(value=x), lambda: latest["value"]
+
+class Adapter(Arithmetic, Stepping, Sparsity, Replicas, Tracing):
+    """As it is, this serves backends that only load and run models, such as NumPy."""
 
 
-BACKEND = Backend()
+ADAPTER = Adapter()

@@ -1,8 +1,6 @@
-import contextlib
 import functools
 import math
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +8,7 @@ import keras
 import numpy as np
 from jax import numpy as jnp
 
-from .base import Backend, Function, Graph, Tensor, Variable
+from .base import Adapter, Function, Graph, Scope, Shape, Tensor, Tensors, Variable
 
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 _LOOPS = ("scan", "while", "cond")
@@ -37,46 +35,37 @@ def _pack(tensors: list[Tensor], width: int) -> Tensor:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _unpack(matrix: Tensor, shapes: tuple[tuple[int, ...], ...]) -> list[Tensor]:
+def _unpack(matrix: Tensor, shapes: tuple[Shape, ...]) -> list[Tensor]:
     sizes = [*map(math.prod, shapes)]
     ends = np.cumsum([math.ceil(size / matrix.shape[1]) for size in sizes])
     parts = zip(jnp.split(matrix, ends[:-1]), sizes, shapes, strict=True)
     return [rows.ravel()[:size].reshape(shape) for rows, size, shape in parts]
 
 
-class Jax(Backend):
+class Jax(Adapter):
     compiles = packs = True
-
-    def device_name(self) -> str:
-        return jax.devices()[0].device_kind
 
     def pack(self, tensors: Sequence[Tensor], width: int) -> Tensor:
         return _pack(list(tensors), width)
 
-    def unpack(self, matrix: Tensor, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
+    def unpack(self, matrix: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
         return _unpack(matrix, tuple(shapes))
-
-    def rehearse(self, function: Function, *tensors: Any) -> None:
-        # Run op by op, each operation would be compiled.
-        jax.eval_shape(function, *tensors)
 
     def is_in_xla(self) -> bool:
         return not jax.config.jax_disable_jit
 
-    def in_order(
-        self, first: dict[str, Tensor], x: Tensor, others: dict[str, Tensor]
-    ) -> tuple[dict[str, Tensor], Tensor, dict[str, Tensor]]:
+    def in_order(self, first: Tensors, x: Tensor, rest: Tensors) -> tuple[Tensors, Tensor, Tensors]:
         if jax.default_backend() != "cpu":
-            return super().in_order(first, x, others)
-        first = dict(zip(first, self.settled([*first.values()]), strict=True))
-        # A zero that can't be known before the first are.
+            return super().in_order(first, x, rest)
+        first = dict(zip(first, self.optimization_barrier([*first.values()]), strict=True))
+        # Adding a zero that is computed from `first` makes x depend on it.
         corners = [abs(own[(0,) * own.ndim]).astype(x.dtype) for own in first.values()]
-        return first, x + jnp.minimum(sum(corners), 0), others
+        return first, x + jnp.minimum(sum(corners), 0), rest
 
-    def settled(self, tensors: list[Tensor]) -> list[Tensor]:
+    def optimization_barrier(self, tensors: list[Tensor]) -> list[Tensor]:
         if jax.default_backend() != "cpu":
             return jax.lax.optimization_barrier(tensors)
-        # There JAX's XLA drops a barrier before it fuses, but it never repeats a division.
+        # On a CPU, XLA drops barriers before it fuses. But it never repeats a division.
         return [x / jnp.where(x == x, 1, x) if x.dtype.kind == "f" else x for x in tensors]
 
     def bitcast(self, x: Tensor, dtype: str) -> Tensor:
@@ -85,22 +74,10 @@ class Jax(Backend):
     def in_place(self, function: Function, fuse: bool = True) -> Function:
         return super().in_place(jax.jit(jax.default_matmul_precision("highest")(function)))
 
-    def eagerly(self) -> contextlib.AbstractContextManager[Any]:
+    def eagerly(self) -> Scope:
         return jax.ensure_compile_time_eval()
 
-    def warn_if(self, holds_at: Function, update: Callable[[], Tensor], message: str) -> None:
-        condition = holds_at(update())
-
-        def warn(is_due: Any) -> None:
-            # Under `vmap`, both branches run.
-            if is_due:
-                warnings.warn(message, stacklevel=1)
-
-        if not isinstance(condition, jax.core.Tracer):
-            return warn(condition)
-        jax.lax.cond(condition, lambda: jax.debug.callback(warn, condition), lambda: None)
-
-    def trace(self, function: Function, weights: list[Variable], data: list[Any]) -> Graph:
+    def trace(self, function: Function, weights: list[Variable], data: list[Tensor]) -> Graph:
         specs = [[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in xs] for xs in (weights, data)]
         jaxpr = jax.make_jaxpr(function)(*specs).jaxpr
         inputs, count = [*map(id, jaxpr.invars)], len(weights)
@@ -119,9 +96,5 @@ class Jax(Backend):
 
         return run
 
-    def side_channel(self) -> tuple[Function, Function]:
-        send, read = super().side_channel()
-        return functools.partial(jax.debug.callback, send), read
 
-
-BACKEND = Jax()
+ADAPTER = Jax()

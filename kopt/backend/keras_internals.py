@@ -1,4 +1,4 @@
-"""All that kopt needs of Keras's insides."""
+"""Every use of a private Keras name that the optimizers need."""
 
 import copy
 import types
@@ -28,7 +28,7 @@ class _StateVariable(keras.Variable):
 
 
 class _SettingsVariable(keras.Variable):
-    """Whatever is assigned to it or restored into it, it takes the values of its source."""
+    """Ignores what is assigned or restored, and takes the values of its `source` instead."""
 
     source: Callable[[], Tensor]
 
@@ -47,7 +47,7 @@ def new_variable(
     if like is not None and tuple(like.shape) == tuple(value.shape):
         layout = getattr(like, "_layout", None)
     elif distribution := keras.distribution.distribution():
-        # Given none, it would take the layout of any pattern that matches its weight's name.
+        # Without a layout, it would take the layout of any pattern that matches its weight's name.
         layout = keras.distribution.TensorLayout(
             [None] * len(value.shape), distribution.device_mesh
         )
@@ -80,7 +80,7 @@ def is_stateless() -> bool:
 
 
 def native_value(variable: Variable) -> Tensor:
-    """What `value` gives outside any scope, without its price."""
+    """The raw tensor, skipping Keras's scope lookup."""
     return variable._value
 
 
@@ -129,7 +129,8 @@ def record_build(
     """Record what Keras's own `build` would, since its callbacks and wrappers read that."""
     for variable in state:
         optimizer._track_variable(variable)
-    optimizer._trainable_variables.extend(weights)
+    if not optimizer.built:
+        optimizer._trainable_variables.extend(weights)
     positions = {optimizer._var_key(weight): i for i, weight in enumerate(weights)}
     vars(optimizer).update(_trainable_variables_indices=positions, _accumulated_gradients=sums)
     if optimizer.use_ema:
@@ -137,14 +138,13 @@ def record_build(
     optimizer.built = True
 
 
+def track(optimizer: Optimizer, variable: Variable) -> None:
+    optimizer._track_variable(variable)
+
+
 def untrack(optimizer: Optimizer, variables: Iterable[Variable]) -> None:
     for variable in variables:
         optimizer._untrack_variable(variable)
-
-
-def forget_build(optimizer: Optimizer, state: Iterable[Variable]) -> None:
-    untrack(optimizer, state)
-    optimizer._trainable_variables.clear()
 
 
 def positions(optimizer: Optimizer, variables: Sequence[Variable]) -> list[int]:
@@ -158,35 +158,14 @@ def without_missing(optimizer: Optimizer, gradients: Any, variables: Any) -> tup
     return optimizer._overwrite_variables_directly_with_gradients(*present)
 
 
-def copy_exclusions(source: Optimizer, target: Optimizer) -> None:
-    """Those of Keras's optimizers from weight decay, which are in no config."""
-    vars(target).update(
-        {k: x for k, x in vars(source).items() if k.startswith("_exclude_from_weight")}
-    )
-
-
 def exclusions(optimizer: Optimizer) -> tuple[str | None, set[Any]]:
     """What one of Keras's optimizers spares from weight decay: a pattern, and variables' keys."""
     pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
     return pattern and pattern.pattern, getattr(optimizer, "_exclude_from_weight_decay", set())
 
 
-def variable_key(optimizer: Optimizer, variable: Variable) -> Any:
-    return optimizer._var_key(variable)
-
-
 def all_layers(model: keras.Model) -> list[keras.Layer]:
     return list(model._flatten_layers())
-
-
-def metric_directions(model: keras.Model) -> dict[keras.Metric, bool | None]:
-    """For each of a model's metrics, whether higher is better, if Keras knows."""
-    metrics = [inner for x in model.metrics for inner in getattr(x, "metrics", None) or [x]]
-    directions = {"up": True, "down": False}
-    return {
-        x: directions.get(getattr(x, "_direction", ""), False if x.name.endswith("loss") else None)
-        for x in metrics
-    }
 
 
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:
@@ -198,17 +177,17 @@ def own_variables(layer: keras.Layer) -> list[Variable]:
 
 
 def keras_allows_xla() -> bool:
-    """Keras's rule for the machine, whatever the model: not on Metal, nor with determinism on."""
+    """False on Metal and with op determinism on, whatever the model."""
     return model_supports_jit(types.SimpleNamespace(_flatten_layers=list))
 
 
 def is_loading() -> bool:
-    """Whether Keras is making a saved model, whose state it has yet to load."""
+    """Whether Keras is deserializing a model. It loads the optimizer's state afterwards."""
     return global_state.get_global_attribute("shared_objects/id_to_obj_map") is not None
 
 
 def saves_after_batch(callback: keras.callbacks.Callback, batch: int) -> bool:
-    """Asked of a copy, since asking counts the batch."""
+    """Whether a checkpoint is due. The check counts the batch, so it runs on a copy."""
     return hasattr(callback, "_should_save_on_batch") and copy.copy(callback)._should_save_on_batch(
         batch
     )

@@ -1,15 +1,25 @@
 import contextlib
 import functools
 import math
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops.gen_xla_ops import xla_optimization_barrier
 
-from .base import Backend, Function, Graph, Rows, Tensor, Variable, map_tree, working_dtype
+from .base import (
+    Adapter,
+    Function,
+    Graph,
+    Rows,
+    Scope,
+    Shape,
+    Tensor,
+    Tensors,
+    Variable,
+    working_dtype,
+)
 
 _PRODUCTS = ("MatMul", "Einsum", "Conv", "While", "If", "RNN", "LSTM", "GRU")
 _BY_SHAPE = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
@@ -26,27 +36,19 @@ def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
     return leading, x - leading
 
 
-class TensorFlow(Backend):
+class TensorFlow(Adapter):
     compiles = packs = True
 
-    def is_variable(self, x: Any) -> bool:
+    def is_variable(self, x: object) -> bool:
         return isinstance(x, keras.Variable | tf.Variable)
-
-    def device_name(self) -> str:
-        gpus = tf.config.get_visible_devices("GPU")
-        details = tf.config.experimental.get_device_details(gpus[0]) if gpus else {}
-        return details.get("device_name", "gpu" if gpus else "cpu")
 
     def device_of(self, variable: Variable) -> str | None:
         native = variable.value if isinstance(variable, keras.Variable) else variable
         is_placed = isinstance(native, tf.Variable) and not tf.distribute.has_strategy()
-        return (
-            native.device
-            if is_placed and not isinstance(native, tf.distribute.DistributedValues)
-            else None
-        )
+        is_shared = isinstance(native, tf.distribute.DistributedValues)
+        return native.device if is_placed and not is_shared else None
 
-    def on(self, device: str | None) -> contextlib.AbstractContextManager[Any]:
+    def on(self, device: str | None) -> Scope:
         return tf.device(device) if device else contextlib.nullcontext()
 
     def handle(self, variable: Variable) -> Variable:
@@ -65,20 +67,11 @@ class TensorFlow(Backend):
             self.read(native) if native.is_initialized() else tf.zeros(native.shape, native.dtype)
         )
 
-    def snapshot(self, variable: Variable) -> Tensor:
-        # TensorFlow makes the copy only once the variable is written to.
-        return self.read(variable)
-
     def assign(self, target: Any, value: Tensor) -> Tensor | None:
         if not isinstance(target, tf.Variable):
             return super().assign(target, value)
         target.assign(value, read_value=False)
         return None
-
-    def resize(self, variable: Variable, shape: tuple[int, ...]) -> None:
-        for copy in getattr(variable.value, "values", [variable.value]):
-            with tf.device(copy.device):
-                tf.raw_ops.AssignVariableOp(resource=copy.handle, value=tf.zeros(shape, copy.dtype))
 
     def add_to(self, variable: Variable, amount: Any) -> None:
         variable.assign_add(amount, read_value=False)
@@ -96,7 +89,7 @@ class TensorFlow(Backend):
                 parts.append(zeros(-size % width))
         return tf.reshape(tf.concat(parts, 0), (-1, width))
 
-    def unpack(self, matrix: Tensor, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
+    def unpack(self, matrix: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
         sizes = [x for n in map(math.prod, shapes) for x in (n, -n % matrix.shape[1])]
         parts = zip(tf.split(tf.reshape(matrix, [-1]), sizes)[::2], shapes, strict=True)
         return [x if len(shape) == 1 else tf.reshape(x, shape) for x, shape in parts]
@@ -104,7 +97,7 @@ class TensorFlow(Backend):
     def is_in_xla(self) -> bool:
         return tf.__internal__.get_enclosing_xla_context() is not None
 
-    def settled(self, tensors: list[Tensor]) -> list[Tensor]:
+    def optimization_barrier(self, tensors: list[Tensor]) -> list[Tensor]:
         return list(xla_optimization_barrier(tensors)) if self.is_in_xla() else tensors
 
     def bitcast(self, x: Tensor, dtype: str) -> Tensor:
@@ -114,9 +107,6 @@ class TensorFlow(Backend):
         if places > 0:
             return tf.bitwise.left_shift(x, places)
         return tf.bitwise.right_shift(x, -places)
-
-    def bits_and(self, x: Tensor, mask: int) -> Tensor:
-        return tf.bitwise.bitwise_and(x, mask)
 
     def stack(self, tensors: Sequence[Tensor]) -> Tensor:
         # `ops.stack` converts each tensor anew, which shows in the time to the first step.
@@ -135,15 +125,15 @@ class TensorFlow(Backend):
     def in_place(self, function: Function, fuse: bool = True) -> Function:
         """TensorFlow only updates memory in place if the assignments are inside the XLA function.
 
-        It gets a partial, since it would count all closures as one function that retraces.
+        The partial keeps it from taking all these closures for one function that retraces.
         """
         run = functools.partial(super().in_place(function))
         return tf.function(run, jit_compile=fuse or None, autograph=False)
 
-    def unrecorded(self, method: Function) -> Function:
+    def unrecorded(self, method: Any) -> Any:
         return tf.autograph.experimental.do_not_convert(method)
 
-    def eagerly(self) -> contextlib.AbstractContextManager[Any]:
+    def eagerly(self) -> Scope:
         return tf.init_scope()
 
     def is_sparse(self, gradient: Tensor) -> bool:
@@ -162,15 +152,16 @@ class TensorFlow(Backend):
             slots = tf.gather(firsts, indices)
         return Rows(indices, tf.math.unsorted_segment_sum(values, slots, count), slots)
 
-    def update_rows(self, function: Function, variables: Any, rows: Rows) -> None:
-        old = map_tree(lambda v: v.sparse_read(rows.indices), variables)
-        new = function(old, tf.gather(rows.values, rows.slots))
+    def update_rows(self, function: Function, variables: Tensors, rows: Rows) -> None:
+        if rows.slots is None:
+            zeros = {name: tf.zeros((), v.dtype) for name, v in variables.items()}
+            for name, x in function(zeros, rows.values).items():
+                variables[name].scatter_add(tf.IndexedSlices(x, rows.indices))
+            return
+        old = {name: v.sparse_read(rows.indices) for name, v in variables.items()}
         # Repeated indices carry equal rows, so the order of the writes doesn't matter.
-        map_tree(lambda v, x: v.scatter_update(tf.IndexedSlices(x, rows.indices)), variables, new)
-
-    def add_to_rows(self, function: Function, variables: Any, rows: Rows) -> None:
-        new = function(map_tree(lambda v: tf.zeros((), v.dtype), variables), rows.values)
-        map_tree(lambda v, x: v.scatter_add(tf.IndexedSlices(x, rows.indices)), variables, new)
+        for name, x in function(old, tf.gather(rows.values, rows.slots)).items():
+            variables[name].scatter_update(tf.IndexedSlices(x, rows.indices))
 
     def dense(self, gradient: Tensor, variable: Variable) -> Tensor:
         if not self.is_sparse(gradient):
@@ -184,14 +175,6 @@ class TensorFlow(Backend):
     def sum_over_replicas(self, tensors: Any) -> Any:
         context = tf.distribute.get_replica_context() if self.replica_count() > 1 else None
         return context.all_reduce("SUM", tensors) if context else tensors
-
-    def once_for_replicas(self, function: Function, tensors: list[Tensor]) -> None:
-        def merged(strategy: Any, shares: list[Any]) -> None:
-            function(lambda: [strategy.reduce("SUM", x, axis=None) for x in shares])
-
-        if self.replica_count() == 1:
-            return super().once_for_replicas(function, tensors)
-        tf.distribute.get_replica_context().merge_call(merged, (tensors,))
 
     def on_every_copy(self, variable: Variable, update: Function, *args: Any) -> None:
         native = variable.value
@@ -208,28 +191,11 @@ class TensorFlow(Backend):
         else:
             update(*args)
 
-    def warn_if(self, holds_at: Function, update: Callable[[], Tensor], message: str) -> None:
-        def warn_late() -> None:
-            with tf.init_scope():
-                Backend.warn_if(self, holds_at, lambda: update() - 1, message)
-
-        if tf.executing_eagerly():
-            super().warn_if(holds_at, update, message)
-        elif not self.is_in_xla():
-            now, text = tf.convert_to_tensor(update()), f"Warning: {message} Update "
-            say = functools.partial(
-                tf.raw_ops.Print, input=now, data=[now], message=text, first_n=1
-            )
-            tf.cond(holds_at(now), say, lambda: now)
-        else:
-            # XLA can't print, so the warning waits until the compiled function or the program ends.
-            weakref.finalize(tf.compat.v1.get_default_graph(), warn_late)
-
-    def trace(self, function: Function, weights: list[Variable], data: list[Any]) -> Graph:
+    def trace(self, function: Function, weights: list[Variable], data: list[Tensor]) -> Graph:
         specs = [[tf.TensorSpec(x.shape, x.dtype) for x in xs] for xs in (weights, data)]
         was_inlining = tf.config.functions_run_eagerly()
         try:
-            # While tracing, this opens up the `tf.function`s inside.
+            # While tracing, this inlines the `tf.function`s inside.
             tf.config.run_functions_eagerly(True)
             graph = tf.function(function).get_concrete_function(*specs).graph
         finally:
@@ -261,10 +227,5 @@ class TensorFlow(Backend):
             lambda x: model.distribute_strategy.run(forward, (x,)), reduce_retracing=True
         )
 
-    def side_channel(self) -> tuple[Function, Function]:
-        with tf.init_scope():
-            variable = tf.Variable(math.nan, trainable=False)
-        return variable.assign, variable.read_value
 
-
-BACKEND = TensorFlow()
+ADAPTER = TensorFlow()

@@ -1,27 +1,25 @@
 """Keras's `use_ema`: a running average of the weights, moved once per update."""
 
-from typing import Any
-
 from keras import ops
 
-from ..backend import Tensor, Variable, backend, dtype_of, working_dtype
+from ..backend import Tensor, Tensors, Variable, dtype_of, storage, working_dtype
 from ..rules import lerp
 from .buckets import is_narrow, widen
 
 AVERAGE, AVERAGE_MASTER = "ema", "ema_master"
 
 
-def first_values(weight: Variable) -> dict[str, Tensor]:
-    # `SwapEMAWeights` needs the average in the weights' dtype, so a narrow one gets a master too.
-    values = {AVERAGE: backend.first_value(weight)}
+def first_values(weight: Variable) -> Tensors:
+    # `SwapEMAWeights` needs the average in the weights' dtype, so 16 bits need a master copy.
+    values = {AVERAGE: storage.first_value(weight)}
     if is_narrow(weight):
         values[AVERAGE_MASTER] = ops.cast(values[AVERAGE], "float32")
     return values
 
 
 def advance(
-    tensors: list[dict[str, Tensor]], momentum: Tensor, due: Tensor, overwrite: Tensor
-) -> list[dict[str, Any]]:
+    tensors: list[Tensors], momentum: Tensor, due: Tensor, overwrite: Tensor
+) -> list[Tensors]:
     results = []
     for old in tensors:
         dtype, wide = dtype_of(old["w"]), working_dtype(old["w"])

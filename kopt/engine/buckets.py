@@ -1,27 +1,53 @@
-"""Where an optimizer's state lives in memory.
+"""Buckets: the variables that a rule sees as one tensor, with their state.
 
-TensorFlow and JAX pay a fixed price for each variable that a step touches. So there, small
-variables that follow an elementwise rule are packed: they keep their state in shared tensors, in
-which each takes up whole rows.
+On TensorFlow and JAX, each variable that a step touches has a fixed overhead. So there, the small
+variables of a `packable` rule form a `Pack`. Every other variable is a `Single`.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypedDict
 
 import numpy as np
 from keras import ops
 
-from ..backend import Tensor, Variable, backend, dtype_of, working_dtype
+from ..backend import (
+    Rows,
+    Shape,
+    Tensor,
+    Tensors,
+    Variable,
+    arithmetic,
+    dtype_of,
+    stepping,
+    storage,
+    working_dtype,
+)
 from ..backend.keras_internals import is_on_mesh
-from ..settings import Membership
+from ..settings.values import Membership
 
 SMALL = 2**14
 PACK_FROM = 3
 WIDTH = 64
 WEIGHTS, MASTER = "_weights", "master"
+
+Gradients: TypeAlias = dict[int, Tensor | Rows]
+"""By position in the optimizer's list of variables."""
+Flags: TypeAlias = dict[int, Tensor]
+"""For each position, whether its step counts. Empty if all do."""
+
+
+class Given(TypedDict, total=False):
+    """What a kernel gets for one bucket, besides its weights and state."""
+
+    g: Tensor
+    active: Tensor  # Where the step counts. Absent if it does everywhere.
+    members: Tensor  # Each row's position. As a tensor, it lets equal buckets share compiled code.
+    filled: Tensor  # How many weights each row of a pack holds before its padding.
+    missed: Tensor  # The updates in which it had no gradient.
+    depth: Tensor
 
 
 @dataclass(frozen=True)
@@ -41,110 +67,159 @@ class Traits:
     rounded: tuple[str, ...] = ()
 
 
-@dataclass
-class Bucket:
-    """One variable or a pack of them, with their state.
+class _Bucket:
+    """`scalars` names the state that is one number for each variable."""
 
-    Attributes:
-        scalars: The state that is one number for each variable.
-        members: The position of the variable, or of each row's. As a tensor, it lets equal
-            variables share one compiled step.
-        filled: How many weights each row holds before its padding, or None if there is no padding.
-    """
+    shape: Shape
+    constants: Given
 
-    positions: list[int]
-    weights: list[Variable]
-    traits: Traits
-    state: dict[str, Variable] = field(default_factory=dict)
-    scalars: set[str] = field(default_factory=set)
+    def __init__(self, positions: list[int], weights: list[Variable], traits: Traits) -> None:
+        self.positions, self.weights, self.traits = positions, weights, traits
+        self.device = storage.device_of(weights[0])
+        self.state: dict[str, Variable] = {}
+        self.scalars: set[str] = set()
 
-    def __post_init__(self) -> None:
-        self.packed, self.device = len(self.weights) > 1, backend.device_of(self.weights[0])
-        self.shapes = [tuple(w.shape) for w in self.weights]
-        self._sizes = [math.prod(shape) for shape in self.shapes]
-        self._rows = [math.ceil(size / WIDTH) for size in self._sizes]
-        self.shape = (sum(self._rows), WIDTH) if self.packed else self.shapes[0]
-        self.small = self.packed or self._sizes[0] <= SMALL
-        self.members = self.constant(self.positions, "int32")
-        self.filled: Tensor | None = None
-        if self.packed and any(size % WIDTH for size in self._sizes):
-            counts = [np.minimum(size - np.arange(0, size, WIDTH), WIDTH) for size in self._sizes]
-            self.filled = ops.convert_to_tensor(np.concatenate(counts)[:, None], "int32")
 
-    def constant(self, values: Sequence[Any], dtype: str) -> Tensor:
-        """One number for each variable, shaped to broadcast over the bucket."""
-        return ops.convert_to_tensor(self.join_arrays(values, are_scalars=True), dtype)
+class Single(_Bucket):
+    """One variable, which is updated in place."""
 
-    def per_member(self, scalars: Sequence[Tensor]) -> Tensor:
-        """The same from tensors."""
-        if not self.packed:
-            return scalars[0]
-        return backend.gather(backend.stack(scalars), self.constant(range(len(scalars)), "int32"))
+    def __init__(self, position: int, weight: Variable, traits: Traits) -> None:
+        super().__init__([position], [weight], traits)
+        self.shape = tuple(weight.shape)
+        self.is_small = math.prod(self.shape) <= SMALL
+        self.constants = {"members": ops.convert_to_tensor(np.asarray(position), "int32")}
 
     def join(self, tensors: Sequence[Tensor]) -> Tensor:
-        return backend.pack(tensors, WIDTH) if self.packed else tensors[0]
+        return tensors[0]
+
+    join_scalars = join
 
     def join_arrays(self, arrays: Sequence[Any], are_scalars: bool) -> np.ndarray:
-        if not self.packed:
-            return np.asarray(arrays[0])
+        return np.asarray(arrays[0])
+
+    def split_array(self, array: np.ndarray, are_scalars: bool) -> list[np.ndarray]:
+        return [array]
+
+    def gradient(self, found: Gradients) -> Tensor | Rows | None:
+        return found.get(self.positions[0])
+
+    def gate(self, present: Collection[int], active: Flags) -> Given:
+        return {"active": active[self.positions[0]]} if active else {}
+
+    def operands(self) -> Tensors:
+        """The weights and state, as `stepping.in_place` takes them."""
+        state = {name: storage.handle(v) for name, v in self.state.items()}
+        return state | {WEIGHTS: storage.handle(self.weights[0])}
+
+    def store(self, result: Tensors) -> None:
+        """`stepping.in_place` has assigned everything."""
+
+
+class Pack(_Bucket):
+    """Small variables as one matrix, in which each takes up whole rows."""
+
+    is_small = True
+
+    def __init__(self, positions: list[int], weights: list[Variable], traits: Traits) -> None:
+        super().__init__(positions, weights, traits)
+        self._shapes = [tuple(w.shape) for w in weights]
+        sizes = [math.prod(shape) for shape in self._shapes]
+        self._rows = [math.ceil(size / WIDTH) for size in sizes]
+        self.shape = (sum(self._rows), WIDTH)
+        self.constants = {"members": self._column(positions, "int32")}
+        if any(size % WIDTH for size in sizes):
+            counts = [np.minimum(size - np.arange(0, size, WIDTH), WIDTH) for size in sizes]
+            filled = np.concatenate(counts)[:, None]
+            self.constants["filled"] = ops.convert_to_tensor(filled, "int32")
+
+    def _column(self, values: Sequence[Any], dtype: str) -> Tensor:
+        return ops.convert_to_tensor(self.join_arrays(values, are_scalars=True), dtype)
+
+    def join(self, tensors: Sequence[Tensor]) -> Tensor:
+        return arithmetic.pack(tensors, WIDTH)
+
+    def join_scalars(self, scalars: Sequence[Tensor]) -> Tensor:
+        """From one number for each variable, a column with one for each row."""
+        owners = self._column(range(len(scalars)), "int32")
+        return arithmetic.gather(arithmetic.stack(scalars), owners)
+
+    def join_arrays(self, arrays: Sequence[Any], are_scalars: bool) -> np.ndarray:
         if are_scalars:
             return np.repeat(arrays, self._rows)[:, None]
         padded = [np.pad(x.ravel(), (0, -x.size % WIDTH)) for x in arrays]
         return np.concatenate(padded).reshape(self.shape)
 
     def split_array(self, array: np.ndarray, are_scalars: bool) -> list[np.ndarray]:
-        if not self.packed:
-            return [array]
-        parts = zip(np.split(array, np.cumsum(self._rows)[:-1]), self.shapes, strict=True)
-        shapes = [(x, () if are_scalars else shape) for x, shape in parts]
-        return [x.ravel()[: math.prod(shape)].reshape(shape) for x, shape in shapes]
+        shapes = [() if are_scalars else shape for shape in self._shapes]
+        parts = zip(np.split(array, np.cumsum(self._rows)[:-1]), shapes, strict=True)
+        return [x.ravel()[: math.prod(shape)].reshape(shape) for x, shape in parts]
 
-    def operands(self) -> dict[str, Any]:
-        """The weights and state, as `backend.in_place` takes them."""
-        state = {name: backend.handle(v) for name, v in self.state.items()}
-        if self.packed:
-            return state | {WEIGHTS: self.join([backend.read(w) for w in self.weights])}
-        return state | {WEIGHTS: backend.handle(self.weights[0])}
+    def gradient(self, found: Gradients) -> Tensor | None:
+        """With zeros for a variable that has none."""
+        present = {p: found[p] for p in self.positions if p in found}
+        if not present:
+            return None
+        dtypes = {dtype_of(g) for g in present.values()}
+        dtype = dtypes.pop() if len(dtypes) == 1 else working_dtype(self.weights[0])
+        pairs = zip(self.positions, self._shapes, strict=True)
+        return self.join(
+            [ops.cast(present[p], dtype) if p in present else ops.zeros(s, dtype) for p, s in pairs]
+        )
 
-    def store(self, result: dict[str, Any]) -> None:
-        """Write back what `backend.in_place` couldn't: the weights of a pack."""
-        if self.packed:
-            values = backend.unpack(result[WEIGHTS], self.shapes)
-            for weight, value in zip(self.weights, values, strict=True):
-                backend.assign(backend.handle(weight), value)
+    def gate(self, present: Collection[int], active: Flags) -> Given:
+        """Which rows take this step, unless all do."""
+        if active:
+            no = ops.convert_to_tensor(False)
+            flags = [active.get(p, no) for p in self.positions]
+            is_one = all(flag is flags[0] for flag in flags)
+            return {"active": flags[0] if is_one else self.join_scalars(flags)}
+        flags = [p in present for p in self.positions]
+        return {} if all(flags) else {"active": self._column(flags, "bool")}
+
+    def operands(self) -> Tensors:
+        state = {name: storage.handle(v) for name, v in self.state.items()}
+        return state | {WEIGHTS: self.join([storage.read(w) for w in self.weights])}
+
+    def store(self, result: Tensors) -> None:
+        """Write back the weights, since the kernel worked on a copy."""
+        values = arithmetic.unpack(result[WEIGHTS], self._shapes)
+        for weight, value in zip(self.weights, values, strict=True):
+            storage.assign(storage.handle(weight), value)
+
+
+Bucket: TypeAlias = Single | Pack
 
 
 def form_buckets(
     variables: Sequence[Variable],
     all_traits: dict[int, Traits],
     largest_packed: int,
-    can_pack: Callable[[], bool],
+    can_pack: bool,
 ) -> list[Bucket]:
     alike = defaultdict(list)
     for position, traits in all_traits.items():
         w = variables[position]
         fits = traits.plan is None and math.prod(w.shape) <= largest_packed and not is_on_mesh(w)
-        alike[fits, traits, dtype_of(w), backend.device_of(w)].append(position)
-    buckets = []
+        alike[fits, traits, dtype_of(w), storage.device_of(w)].append(position)
+    buckets: list[Bucket] = []
     for (fits, traits, _, _), positions in alike.items():
-        together = backend.packs and fits and len(positions) >= PACK_FROM and can_pack()
-        for members in [positions] if together else [[p] for p in positions]:
-            buckets.append(Bucket(members, [variables[p] for p in members], traits))
+        if stepping.packs and can_pack and fits and len(positions) >= PACK_FROM:
+            buckets.append(Pack(positions, [variables[p] for p in positions], traits))
+        else:
+            buckets += [Single(p, variables[p], traits) for p in positions]
     return buckets
 
 
 @dataclass(slots=True)
 class Work:
-    """A bucket's step. It is `given` a gradient `g`, and `active` where the step may not count."""
+    """One bucket's part in a step."""
 
     bucket: Bucket
     traits: Traits
-    given: dict[str, Tensor]
+    given: Given
 
-    def inputs(self) -> dict[str, Tensor]:
-        """What it is given, with the bucket's own tensors."""
-        inputs = self.given | {"members": self.bucket.members}
-        return inputs if self.bucket.filled is None else inputs | {"filled": self.bucket.filled}
+    def inputs(self) -> Given:
+        return self.given | self.bucket.constants
 
 
 def holds_weight(filled: Tensor) -> Tensor:
@@ -152,8 +227,8 @@ def holds_weight(filled: Tensor) -> Tensor:
     return ops.arange(WIDTH, dtype="int32") < filled
 
 
-def without_padding(state: dict[str, Tensor], filled: Tensor | None) -> dict[str, Tensor]:
-    """With zeros in a pack's padding, which isn't saved, so that loading gives the same tensors."""
+def without_padding(state: Tensors, filled: Tensor | None) -> Tensors:
+    """Zero a pack's padding. That isn't saved, and a loaded pack must equal the original."""
     if filled is None:
         return state
     mask = holds_weight(filled)

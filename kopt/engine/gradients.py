@@ -1,19 +1,16 @@
 """What happens to gradients before a rule sees them: unscaling, accumulation and clipping."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 from keras import ops
 
-from ..backend import Rows, Tensor, backend, dtype_of, working_dtype
+from ..backend import Rows, Tensor, Tensors, arithmetic, dtype_of, sparsity, working_dtype
 from ..rules import Hyperparameters, norm, wide_norm
-
-Gradients = dict[int, Any]
-"""A tensor or `Rows` for each position in the optimizer's list of variables."""
+from .buckets import Gradients
 
 
-def _values(gradient: Any) -> Tensor:
+def _values(gradient: Tensor | Rows) -> Tensor:
     values = gradient.values if isinstance(gradient, Rows) else gradient
     return ops.cast(values, working_dtype(values))
 
@@ -23,7 +20,7 @@ def _map(
 ) -> Gradients:
     """Apply `function(gradient, x)` to dense and sparse gradients alike."""
 
-    def apply(gradient: Any) -> Any:
+    def apply(gradient: Tensor | Rows) -> Tensor | Rows:
         values = _values(gradient)
         new = function(values, ops.cast(x, dtype_of(values)))
         return dataclasses.replace(gradient, values=new) if isinstance(gradient, Rows) else new
@@ -35,8 +32,9 @@ def unscale(gradients: Gradients, h: Hyperparameters) -> Gradients:
     return _map(ops.divide, gradients, h.loss_scale_factor)
 
 
-def are_finite(gradients: Gradients) -> Tensor:
-    return backend.all_finite([*map(_values, gradients.values())])
+def all_finite(gradients: Iterable[Tensor | Rows | None]) -> Tensor:
+    values = [g.values if sparsity.is_sparse(g) else _values(g) for g in gradients if g is not None]
+    return ops.all(arithmetic.stack([ops.all(ops.isfinite(x)) for x in values]))
 
 
 def zero_unless(is_kept: Tensor, gradients: Gradients) -> Gradients:
@@ -59,10 +57,10 @@ def clip_together(gradients: Gradients, h: Hyperparameters) -> Gradients:
 
 
 def _norms(gradients: Gradients, dtype: str) -> Tensor:
-    """The slower measure is taken only if a square has overflowed."""
+    """Each gradient's norm. The slower `wide_norm` runs only if a square has overflowed."""
 
     def measured(length: Callable[[Tensor], Tensor]) -> Tensor:
-        return backend.stack([ops.cast(length(_values(g)), dtype) for g in gradients.values()])
+        return arithmetic.stack([ops.cast(length(_values(g)), dtype) for g in gradients.values()])
 
     quick = measured(norm)
     return ops.cond(ops.any(ops.isinf(quick)), lambda: measured(wide_norm), lambda: quick)
@@ -72,9 +70,7 @@ def _shrink(length: Tensor, limit: Tensor) -> Tensor:
     return ops.where(length <= limit, ops.ones_like(length), limit / length)
 
 
-def accumulate(
-    batches: int, tensors: list[dict[str, Tensor]], due: Tensor
-) -> list[dict[str, Tensor]]:
+def accumulate(batches: int, tensors: list[Tensors], due: Tensor) -> list[Tensors]:
     """Add each gradient to its sum and replace it by the mean. Empty the sums when one is due."""
     totals = [t["sum"] + ops.cast(t["g"], dtype_of(t["sum"])) for t in tensors]
     return [{"sum": ops.where(due, ops.zeros_like(x), x), "g": x / batches} for x in totals]

@@ -2,36 +2,42 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NotRequired, TypedDict
 
-import numpy as np
 from keras import ops
 
-from ..backend import Tensor, backend, dtype_of, working_dtype
+from ..backend import Tensor, Tensors, arithmetic, dtype_of, stepping, working_dtype
 from ..rules import Hyperparameters, Rule, State, Step
-from ..settings import Settings
+from ..settings.values import Settings
 from . import rounding
-from .buckets import MASTER, WEIGHTS, Traits, holds_weight, widen, without_padding
+from .buckets import MASTER, WEIGHTS, Given, Traits, holds_weight, widen, without_padding
 
-Tensors = dict[str, Any]
 _PLAIN = Traits()
+
+
+class Common(TypedDict):
+    """What a kernel gets that is the same for all buckets."""
+
+    numbers: Tensor  # `Settings.vector`.
+    updates: Tensor  # How many came before this one.
+    due: Tensor  # Whether this call makes an update, and doesn't just accumulate or skip.
+    rate: Tensor
+    shared: Tensors
+    missed: Tensor  # This and the next have an entry for each variable.
+    depth: NotRequired[Tensor]
 
 
 @dataclass(frozen=True)
 class Kernels:
-    """`common` holds the tensors that all variables have in common, such as the step count.
-
-    `given` holds those of one bucket: its gradient `g`, where it is `active`, how many updates it
-    has `missed`, its `depth`, and how far each row of a pack is `filled`.
-    """
+    """In each, `old` holds a bucket's weights and state."""
 
     rule: Rule
     settings: Settings
 
     def hyperparameters(
-        self, common: Tensors, dtype: str, traits: Traits = _PLAIN, given: Tensors | None = None
+        self, common: Common, dtype: str, traits: Traits = _PLAIN, given: Given | None = None
     ) -> Hyperparameters:
-        settings, given = self.settings.within(traits.groups), given or {}
+        settings, given = self.settings.within(traits.groups), given or Given()
         values = ops.unstack(ops.cast(common["numbers"], dtype))
         values = values[self.settings.start_in_vector(traits.groups) :]
         numbers = {
@@ -53,7 +59,7 @@ class Kernels:
         return Hyperparameters(numbers, count, traits.plan, traits.decays, shared)
 
     def _arguments(
-        self, traits: Traits, old: Tensors, given: Tensors, common: Tensors
+        self, traits: Traits, old: Tensors, given: Given, common: Common
     ) -> tuple[Tensor, Tensor, State, Hyperparameters]:
         dtype = working_dtype(old[WEIGHTS])
         h = self.hyperparameters(common, dtype, traits, given)
@@ -66,37 +72,22 @@ class Kernels:
             state[name] = ops.where(ops.equal(h.t, 1), self.rule.init(w, h)[name], state[name])
         return ops.cast(given["g"], dtype) if "g" in given else None, w, state, h
 
-    def takes_packs(self, common: Tensors) -> bool:
-        """Each row of a pack has its own `h.t` and rate, which an `ops.cond` can't take."""
-
-        def step(w: Tensor, column: Tensor, common: Tensors) -> None:
-            state = self.rule.init(w, self.hyperparameters(common, "float32"))
-            h = self.hyperparameters(common, "float32", given={"missed": column, "depth": column})
-            self.rule.step(w, w, state, h)
-
-        w, column = (ops.convert_to_tensor(np.ones((3, n), "float32")) for n in (2, 1))
-        try:
-            backend.rehearse(step, w, column, common)
-        except Exception:
-            return False
-        return True
-
     def descend(
-        self, step_of: Step, traits: Traits, old: Tensors, given: Tensors, common: Tensors
+        self, step_of: Step, traits: Traits, old: Tensors, given: Given, common: Common
     ) -> Tensors:
         """A bucket's new weights and state."""
         new = self._descend(step_of, traits, old, given, common)
-        if not (traits.rounded and traits.plan is None and "g" in given and backend.is_in_xla()):
+        if not (traits.rounded and traits.plan is None and "g" in given and stepping.is_in_xla()):
             return new
-        # The step is made from the old state, and XLA would copy all of that unless it must finish
-        # the weights before it begins the state. What either pass doesn't need is never computed.
+        # XLA would copy the old state, since both results read it. So one pass makes the weights,
+        # and a later one the state. XLA drops the half of each pass that isn't used.
         done = {name: new[name] for name in (WEIGHTS, MASTER) if name in old}
         state = {name: x for name, x in old.items() if name not in done}
-        done, g, state = backend.in_order(done, given["g"], state)
+        done, g, state = arithmetic.in_order(done, given["g"], state)
         return self._descend(step_of, traits, old | state, given | {"g": g}, common) | done
 
     def _descend(
-        self, step_of: Step, traits: Traits, old: Tensors, given: Tensors, common: Tensors
+        self, step_of: Step, traits: Traits, old: Tensors, given: Given, common: Common
     ) -> Tensors:
         g, w, state, h = self._arguments(traits, old, given, common)
         step, new = step_of(g, w, State(state), h)
@@ -110,7 +101,7 @@ class Kernels:
             before |= stored
             is_same = new[name] is state[name]
             dtype = dtype_of(old[name])
-            after |= stored if is_same else rounding.encode(name, new[name], dtype, h._count)
+            after |= stored if is_same else rounding.encode(name, new[name], dtype, h.integer_t)
         gate = _gate(traits, given)
         for name, x in after.items():
             if gate is not None:
@@ -126,8 +117,8 @@ class Kernels:
         step_of: Step,
         all_traits: Sequence[Traits],
         operands: list[Tensors],
-        inputs: list[Tensors],
-        common: Tensors,
+        inputs: list[Given],
+        common: Common,
     ) -> list[Tensors]:
         return [
             self.descend(step_of, traits, old, look_up(given, common), common)
@@ -139,8 +130,8 @@ class Kernels:
         all_traits: Sequence[Traits],
         shared: Tensors,
         operands: list[Tensors],
-        inputs: list[Tensors],
-        common: Tensors,
+        inputs: list[Given],
+        common: Common,
     ) -> Tensors:
         """The new state of all variables together, from sums over every weight."""
         dtype = dtype_of(common["numbers"])
@@ -157,14 +148,16 @@ class Kernels:
         return {name: ops.where(common["due"], new[name], old) for name, old in shared.items()}
 
 
-def look_up(given: Tensors, common: Tensors) -> Tensors:
-    """With the entries for its `members` from the vectors that have one for each variable."""
-    names = [name for name in ("missed", "depth") if name in common]
-    return given | {name: backend.gather(common[name], given["members"]) for name in names}
+def look_up(given: Given, common: Common) -> Given:
+    """Add the bucket's own entries of `missed` and `depth`."""
+    given = given | {"missed": arithmetic.gather(common["missed"], given["members"])}
+    if "depth" in common:
+        given["depth"] = arithmetic.gather(common["depth"], given["members"])
+    return given
 
 
-def _gate(traits: Traits, given: Tensors) -> Tensor | None:
-    """Where the step counts: not between accumulated batches, nor in a lazy rule's idle rows."""
+def _gate(traits: Traits, given: Given) -> Tensor | None:
+    """Where the step counts: only where it is `active`, and for a lazy rule only in used rows."""
     active = given.get("active")
     if not traits.lazy:
         return active

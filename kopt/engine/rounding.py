@@ -1,9 +1,9 @@
 """State in fewer bits. Rules see it in float32, and it is rounded as it is stored.
 
-Rounding to the nearest would stall a slow average, whose change in one step is less than half the
-way to the next number. So a number rounds up as often as it is near to the one above. What decides
-is no random draw but a golden-ratio sequence over the steps, which evens out sooner, needs no seed,
-and is the same on every replica and after resuming.
+Rounding to the nearest would stall a slow average, which moves less than half a unit in one step.
+So rounding is stochastic: 0.3 rounds up in 30% of the steps. The choice follows a golden-ratio
+sequence in place of random draws. That evens out sooner, needs no seed, and is the same on every
+replica and after resuming.
 
 "int8" follows Dettmers et al. (2022): a scale for each block, and codes that are dense near it. The
 scale is a power of two. Under it come ten octaves in 8 codes each, and then 23 in 2 codes each.
@@ -15,7 +15,7 @@ import math
 
 from keras import ops
 
-from ..backend import Tensor, backend
+from ..backend import Tensor, arithmetic
 
 FROM_SIZE = 1024
 SCALE = "_scale"
@@ -44,19 +44,19 @@ def zeros(name: str, shape: tuple[int, ...], dtype: str) -> dict[str, Tensor]:
 
 def encode(name: str, x: Tensor, dtype: str, step: Tensor) -> dict[str, Tensor]:
     if dtype == "bfloat16":
-        bits = _bits(x) + backend.shift(_dither(x.shape[-1], step), 16 - _CODE)
-        return {name: backend.bitcast(ops.cast(backend.shift(bits, -16), "int16"), dtype)}
+        bits = _bits(x) + arithmetic.shift(_dither(x.shape[-1], step), 16 - _CODE)
+        return {name: arithmetic.bitcast(ops.cast(arithmetic.shift(bits, -16), "int16"), dtype)}
     length = block_length(tuple(x.shape))
     bits = _bits(ops.reshape(x, (-1, length)))
-    size = backend.bits_and(bits, _MAGNITUDE)
-    scale = ops.minimum(backend.shift(ops.max(size, axis=1, keepdims=True), -_OCTAVE) + 1, 255)
-    below = backend.shift(scale, _OCTAVE) - _straightened(size)
-    below = ops.minimum(below, backend.shift(below, -2) + _FINE * 3 // 4)
-    code = 127 - ops.clip(backend.shift(below + _dither(length, step), -_CODE), 0, 126)
+    size = bits & _MAGNITUDE
+    scale = ops.minimum(arithmetic.shift(ops.max(size, axis=1, keepdims=True), -_OCTAVE) + 1, 255)
+    below = arithmetic.shift(scale, _OCTAVE) - _straightened(size)
+    below = ops.minimum(below, arithmetic.shift(below, -2) + _FINE * 3 // 4)
+    code = 127 - ops.clip(arithmetic.shift(below + _dither(length, step), -_CODE), 0, 126)
     # 0 stays 0, and the sign bit, shifted down, is -1.
-    code = ops.minimum(code, size) * (2 * backend.shift(bits, -31) + 1)
+    code = ops.minimum(code, size) * (2 * arithmetic.shift(bits, -31) + 1)
     # XLA would otherwise compute the codes in the shape below, three times as slowly.
-    (code,) = backend.settled([ops.cast(code, "int8")])
+    (code,) = arithmetic.optimization_barrier([ops.cast(code, "int8")])
     blocks = math.prod(x.shape[1:]) // length
     return {
         name: ops.reshape(code, (-1, *x.shape[1:])),
@@ -68,35 +68,35 @@ def decode(stored: Tensor, scale: Tensor | None) -> Tensor:
     if scale is None:
         return ops.cast(stored, "float32")
     code = ops.cast(ops.reshape(stored, (-1, block_length(tuple(stored.shape)))), "int32")
-    below = backend.shift(127 - ops.abs(code), _CODE)
-    below = ops.maximum(below, backend.shift(below - _FINE * 3 // 4, 2))
-    top = backend.shift(ops.cast(ops.reshape(scale, (-1, 1)), "int32"), _OCTAVE)
+    below = arithmetic.shift(127 - ops.abs(code), _CODE)
+    below = ops.maximum(below, arithmetic.shift(below - _FINE * 3 // 4, 2))
+    top = arithmetic.shift(ops.cast(ops.reshape(scale, (-1, 1)), "int32"), _OCTAVE)
     bits = _bent(ops.maximum(top - below, 0)) * ops.minimum(ops.abs(code), 1)
-    x = backend.bitcast(bits + backend.bits_and(code, _SIGN), "float32")
+    x = arithmetic.bitcast(bits + (code & _SIGN), "float32")
     return ops.reshape(x, (-1, *stored.shape[1:]))
 
 
 def _bits(x: Tensor) -> Tensor:
-    return backend.bitcast(x, "int32")
+    return arithmetic.bitcast(x, "int32")
 
 
 def _straightened(bits: Tensor) -> Tensor:
     """With √(3m - 2) in place of the mantissa m, which makes the bits nearly a logarithm.
 
-    Unless all codes are about the same factor apart, the golden sequence hurries an average along.
+    Codes must be about the same factor apart, or the dither makes an average move too fast.
     """
-    fraction = backend.bits_and(bits, 2**_OCTAVE - 1)
-    mantissa = backend.bitcast(fraction + _ONE, "float32")
+    fraction = bits & (2**_OCTAVE - 1)
+    mantissa = arithmetic.bitcast(fraction + _ONE, "float32")
     return bits - fraction + (_bits(ops.sqrt(3 * mantissa - 2)) - _ONE)
 
 
 def _bent(bits: Tensor) -> Tensor:
     """The inverse, for the eight codes of an octave."""
-    eighths = backend.bits_and(backend.shift(bits, -_CODE), 7)
+    eighths = arithmetic.shift(bits, -_CODE) & 7
     return bits - eighths * (8 - eighths) * round(2**_OCTAVE / 192)
 
 
 def _dither(length: int, step: Tensor) -> Tensor:
     """For each place along the last axis, a number under 2²⁰ that covers that range evenly."""
     phase = ops.arange(length, dtype="int32") * _PER_PLACE + step * _PER_STEP
-    return backend.bits_and(backend.shift(phase, _CODE - 32), 2**_CODE - 1)
+    return arithmetic.shift(phase, _CODE - 32) & (2**_CODE - 1)

@@ -6,37 +6,26 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from keras import ops
 
-from ..backend import Rows, Tensor, Variable, backend, dtype_of, working_dtype
+from ..backend import Rows, Tensor, Variable, arithmetic, dtype_of, sparsity, storage
 from ..model.selection import path_of
 from ..rules import Hyperparameters, Rule
-from ..settings import Settings
+from ..settings.values import Settings
 from . import averages, gradients
-from .buckets import Bucket, Traits, Work
-from .calls import Calls
-from .gradients import Gradients
-from .kernels import Kernels, Tensors
-from .memory import SUM, Memory
+from .buckets import Bucket, Flags, Gradients, Pack, Traits, Work
+from .dispatch import Dispatcher
+from .kernels import Common, Kernels
+from .memory import SUM, Layout, Memory
 
-handle, read = backend.handle, backend.read
-Flags = dict[int, Tensor]
-"""For each position, whether its step counts. Empty if all do."""
+handle, read = storage.handle, storage.read
 
 
 class Engine:
     """Steps a rule over some weights. `calls` is the variable that counts its steps."""
 
-    def __init__(
-        self,
-        rule: Rule,
-        settings: Settings,
-        weights: list[Variable],
-        traits: list[Traits],
-        depths: list[int],
-        calls: Variable,
-    ) -> None:
+    def __init__(self, rule: Rule, settings: Settings, layout: Layout, calls: Variable) -> None:
         self.rule, self.settings, self.kernels = rule, settings, Kernels(rule, settings)
-        self.memory = Memory(self.kernels, weights, traits, depths, calls)
-        self._calls = Calls(self.kernels, self.memory)
+        self.memory = Memory(self.kernels, layout, calls)
+        self._dispatcher = Dispatcher(self.kernels, self.memory)
         self._batches: int | None = settings.values["gradient_accumulation_steps"]
 
     def step(self, raw: Gradients, rate: Tensor) -> None:
@@ -48,7 +37,7 @@ class Engine:
         active: Flags = {}
         is_finite = None
         if self.memory.skipped is not None and found:
-            is_finite = gradients.are_finite(found)
+            is_finite = gradients.all_finite(found.values())
             common["due"] = common["due"] & is_finite
             active = dict.fromkeys(found, is_finite)
             found = gradients.zero_unless(is_finite, found) if self._batches else found
@@ -60,11 +49,11 @@ class Engine:
             self._average(common)
         self._count(raw, active, common["due"], is_finite)
 
-    def _hyperparameters(self, common: Tensors, groups: tuple[int, ...] = ()) -> Hyperparameters:
+    def _hyperparameters(self, common: Common, groups: tuple[int, ...] = ()) -> Hyperparameters:
         return self.kernels.hyperparameters(common, self.memory.dtype, Traits(groups=groups))
 
     def _by_cohort(
-        self, positions: Iterable[int], common: Tensors
+        self, positions: Iterable[int], common: Common
     ) -> Iterator[tuple[list[int], Hyperparameters]]:
         cohorts = defaultdict(list)
         for position in positions:
@@ -74,20 +63,20 @@ class Engine:
     def _count(
         self, present: Collection[int], active: Flags, due: Tensor, is_finite: Tensor | None
     ) -> None:
-        """A skipped step counts as if its batch had never come."""
+        """Advance the counters. A skipped step advances only `skipped`."""
         memory = self.memory
         taken = 1 if is_finite is None else ops.cast(is_finite, dtype_of(memory.calls))
-        backend.add_to(handle(memory.calls), taken)
+        storage.add_to(handle(memory.calls), taken)
         if is_finite is not None:
-            backend.add_to(handle(memory.skipped), 1 - taken)
+            storage.add_to(handle(memory.skipped), 1 - taken)
         if not all(map(present.__contains__, memory.bucket_of)):
             no = ops.convert_to_tensor(False)
             missed = [
                 due & ~active.get(p, no) if p in memory.bucket_of and p not in present else no
                 for p in range(len(memory.weights))
             ]
-            now = ops.cast(backend.stack(missed), dtype_of(memory.missed))
-            backend.add_to(handle(memory.missed), now)
+            now = ops.cast(arithmetic.stack(missed), dtype_of(memory.missed))
+            storage.add_to(handle(memory.missed), now)
 
     def update_one(self, position: int, gradient: Tensor, rate: Tensor) -> None:
         """The rule alone, on one variable."""
@@ -98,15 +87,15 @@ class Engine:
         """Move to the rule's averaged or training weights."""
         chosen = set(positions)
         work = [
-            Work(bucket, dataclasses.replace(bucket.traits, lazy=False), _gate(bucket, chosen, {}))
+            Work(bucket, dataclasses.replace(bucket.traits, lazy=False), bucket.gate(chosen, {}))
             for bucket in self.memory.buckets
             if chosen.intersection(bucket.positions)
         ]
         step = self.rule.to_average if averaged else self.rule.to_training
-        self._calls.descend(step, work, self.memory.common(0.0))
+        self._dispatcher.descend(step, work, self.memory.common(0.0))
 
     def finalize(self, positions: Sequence[int]) -> None:
-        """Leave the weights that training has earned in the model."""
+        """Put the averaged weights into the model: the rule's, and then those of `use_ema`."""
         if self.rule.keeps_average:
             self.swap(True, positions)
             self._constrain(positions, {})
@@ -115,23 +104,23 @@ class Engine:
             weight, extras = self.memory.weights[position], self.memory.extras[position]
             if averages.AVERAGE in extras:
                 average = ops.where(started, read(extras[averages.AVERAGE]), read(weight))
-                backend.assign(handle(weight), average)
+                storage.assign(handle(weight), average)
 
     def _read_gradients(self, raw: Gradients) -> tuple[Gradients, set[int]]:
-        """Dense or sparse gradients, and the positions whose idle rows stay as they are."""
+        """Dense or sparse gradients, and the positions whose unused rows stay as they are."""
         found: Gradients = {}
         lazy = set()
         for position, gradient in raw.items():
             bucket, weight = self.memory.bucket_of.get(position), self.memory.weights[position]
             if bucket is None:
                 continue
-            if backend.is_sparse(gradient):
+            if sparsity.is_sparse(gradient):
                 if self.rule.lazy:
                     lazy.add(position)
                 if self._can_skip_rows(bucket):
-                    found[position] = backend.rows(gradient, self._needs_sums(bucket))
+                    found[position] = sparsity.rows(gradient, self._needs_sums(bucket))
                     continue
-            g = found[position] = backend.dense(gradient, weight)
+            g = found[position] = sparsity.dense(gradient, weight)
             shape = self.memory.shapes[position]
             if g.shape != shape and None not in tuple(g.shape):
                 raise ValueError(
@@ -140,7 +129,7 @@ class Engine:
         return found, lazy
 
     def _can_skip_rows(self, bucket: Bucket) -> bool:
-        if bucket.packed or bucket.scalars or self._batches or not self.rule.elementwise:
+        if isinstance(bucket, Pack) or bucket.scalars or self._batches or not self.rule.elementwise:
             return False
         if self.rule.lazy:
             return True
@@ -148,7 +137,7 @@ class Engine:
             return False
         settings = self.settings.within(bucket.traits.groups)
         if bucket.traits.decays:
-            # Decay moves every row, so it can't start once a step skips rows.
+            # Decay moves every row, so it can't be turned on after a step that skips rows.
             settings.fix("weight_decay")
         return not (bucket.traits.decays and settings.is_on("weight_decay"))
 
@@ -169,10 +158,10 @@ class Engine:
             {"sum": total, "g": found[p] if p in found else ops.zeros_like(read(total))}
             for p, total in sums.items()
         ]
-        means = self._calls.for_all(gradients.accumulate, self._batches)(tensors, due)
+        means = self._dispatcher.for_all(gradients.accumulate, self._batches)(tensors, due)
         return {p: mean["g"] for p, mean in zip(sums, means, strict=True)}, active
 
-    def _clip(self, found: Gradients, common: Tensors) -> Gradients:
+    def _clip(self, found: Gradients, common: Common) -> Gradients:
         if self.settings.is_on("global_clipnorm") and found:
             return gradients.clip_together(found, self._hyperparameters(common))
         if self.settings.is_on_anywhere("clipnorm") or self.settings.is_on_anywhere("clipvalue"):
@@ -180,24 +169,24 @@ class Engine:
                 found = found | gradients.clip_each({p: found[p] for p in positions}, h)
         return found
 
-    def _descend(self, found: Gradients, lazy: set[int], active: Flags, common: Tensors) -> None:
+    def _descend(self, found: Gradients, lazy: set[int], active: Flags, common: Common) -> None:
         work = []
         for bucket in self.memory.buckets:
-            g = _pack(bucket, found) if bucket.packed else found.get(bucket.positions[0])
+            g = bucket.gradient(found)
             if g is None:
                 continue
             traits = bucket.traits
             if bucket.positions[0] in lazy:
                 traits = dataclasses.replace(traits, lazy=True)
-            given = _gate(bucket, found, active) if active or bucket.packed else {}
+            given = bucket.gate(found, active)
             if type(g) is Rows:
-                self._calls.descend_rows(Work(bucket, traits, given), g, common)
+                self._dispatcher.descend_rows(Work(bucket, traits, given), g, common)
             else:
                 given["g"] = g
                 work.append(Work(bucket, traits, given))
         if self.memory.shared and work:
-            common = common | {"shared": self._calls.share(work, common)}
-        self._calls.descend(self.rule.step, work, common)
+            common = common | {"shared": self._dispatcher.share(work, common)}
+        self._dispatcher.descend(self.rule.step, work, common)
 
     def _constrain(self, positions: Collection[int], active: Flags) -> None:
         for position in positions:
@@ -206,9 +195,9 @@ class Engine:
                 old = read(weight)
                 new = ops.cast(weight.constraint(old), dtype_of(old))
                 new = ops.where(active[position], new, old) if active else new
-                backend.assign(handle(weight), new)
+                storage.assign(handle(weight), new)
 
-    def _average(self, common: Tensors) -> None:
+    def _average(self, common: Common) -> None:
         weights, extras, due = self.memory.weights, self.memory.extras, common["due"]
         averaged = [p for p, own in enumerate(extras) if averages.AVERAGE in own]
         for positions, h in self._by_cohort(averaged, common):
@@ -223,28 +212,4 @@ class Engine:
             momentum = ops.where(ops.equal(h.t, 1), ops.zeros_like(h.t), h.ema_momentum)
             period = h.ema_overwrite_frequency
             overwrite = ops.convert_to_tensor(False) if period is None else due & h.every(period)
-            self._calls.for_all(averages.advance)(tensors, momentum, due, overwrite)
-
-
-def _gate(bucket: Bucket, present: Collection[int], active: Flags) -> Tensors:
-    """Which of a bucket's variables take this step, unless all do."""
-    if active:
-        no = ops.convert_to_tensor(False)
-        flags = [active.get(p, no) for p in bucket.positions]
-        is_one = all(flag is flags[0] for flag in flags)
-        return {"active": flags[0] if is_one else bucket.per_member(flags)}
-    flags = [p in present for p in bucket.positions]
-    return {} if all(flags) else {"active": bucket.constant(flags, "bool")}
-
-
-def _pack(bucket: Bucket, found: Gradients) -> Tensor | None:
-    """A pack's gradient, with zeros for a variable that has none."""
-    present = {p: found[p] for p in bucket.positions if p in found}
-    if not present:
-        return None
-    dtypes = {dtype_of(g) for g in present.values()}
-    dtype = dtypes.pop() if len(dtypes) == 1 else working_dtype(bucket.weights[0])
-    pairs = zip(bucket.positions, bucket.shapes, strict=True)
-    return bucket.join(
-        [ops.cast(present[p], dtype) if p in present else ops.zeros(s, dtype) for p, s in pairs]
-    )
+            self._dispatcher.for_all(averages.advance)(tensors, momentum, due, overwrite)

@@ -2,45 +2,52 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypedDict
 
 import keras
 
 from ..backend import Variable
 from ..backend.keras_internals import identity
 from . import dataflow, depth, layers, selection
-from .roles import OTHER, Role, as_said, long_axes, without_model
+from .roles import OTHER, Role, as_declared, long_axes, without_model
 from .selection import Pattern, path_of
 
-_bound_models: "weakref.WeakValueDictionary[int, keras.Model]" = weakref.WeakValueDictionary()
+
+class Resolved(TypedDict):
+    """What a `Binding` has found, as JSON. Variables are given by their positions."""
+
+    roles: list[list[Any]]
+    depths: list[int]
+    selected: dict[str, list[Any]]
 
 
 class Binding:
-    """It doesn't keep the model alive. Once `settle` is called, it keeps its answers."""
+    """Finds the variables' roles, depths and names in a model, which it doesn't keep alive.
+
+    Attributes:
+        example: Gives a batch of inputs, in case the model's own input spec isn't enough.
+        is_frozen: Whether answers are kept, so that a built optimizer's can't change.
+    """
 
     def __init__(self) -> None:
         self._model: Callable[[], keras.Model | None] = lambda: None
-        self._is_settled = False
+        self.example: dataflow.Example = None
+        self.is_frozen = False
         self._roles: dict[int, Role] = {}
         self._depths: dict[int, int] = {}
         self._selected: dict[str, tuple[tuple[Pattern, ...], set[int]]] = {}
 
-    def bind(self, model: keras.Model) -> None:
+    def bind(self, model: keras.Model, inputs: Any = None) -> None:
         self._model = weakref.ref(model)
-        _bound_models[id(model)] = model
-
-    def _model_of(self, variables: Sequence[Variable]) -> keras.Model | None:
-        """An unbound optimizer can use the one known model that has all of its variables."""
-        if (model := self._model()) is not None:
-            return model
-        wanted = set(map(identity, variables))
-        owners = [x for x in list(_bound_models.values()) if wanted <= {*map(identity, x.weights)}]
-        return owners[0] if len(owners) == 1 else None
+        if inputs is not None:
+            self.example = lambda: inputs
 
     def roles(self, variables: Sequence[Variable]) -> list[Role]:
-        known = self._roles if self._is_settled else {}
+        known = self._roles if self.is_frozen else {}
         if new := [v for v in variables if identity(v) not in known]:
-            known |= zip(map(identity, new), _resolve(new, self._model_of(new)), strict=True)
+            roles = _find_roles(new, self._model(), self.example)
+            known |= zip(map(identity, new), roles, strict=True)
         return [known[identity(v)] for v in variables]
 
     def trainable(self) -> list[Variable]:
@@ -50,9 +57,9 @@ class Binding:
 
     def depths(self, variables: Sequence[Variable]) -> list[int]:
         """For each variable, how many layers lie between it and the model's outputs."""
-        known = self._depths if self._is_settled else {}
+        known = self._depths if self.is_frozen else {}
         if any(identity(v) not in known for v in variables):
-            found = depth.depths(self._model_of(variables))
+            found = depth.depths(self._model(), self.example)
             known |= {identity(v): found.get(identity(v), 0) for v in variables} | known
         return [known[identity(v)] for v in variables]
 
@@ -60,9 +67,9 @@ class Binding:
         self, argument: str, patterns: tuple[Pattern, ...], variables: Sequence[Variable]
     ) -> set[int]:
         """The positions of the variables that an argument's patterns name."""
-        known = self._selected if self._is_settled else {}
+        known = self._selected if self.is_frozen else {}
         if argument not in known or known[argument][0] != patterns:
-            model = self._model_of(variables) if patterns else None
+            model = self._model() if patterns else None
             members = {} if model is None else layers.members(model)
             everything = {
                 identity(v): v for v in (*variables, *(x.variable for x in members.values()))
@@ -76,8 +83,7 @@ class Binding:
             known[argument] = patterns, {keys[position] for position in found}
         return {i for i, v in enumerate(variables) if identity(v) in known[argument][1]}
 
-    def export(self, variables: Sequence[Variable]) -> dict[str, Any]:
-        """What has been resolved for these variables, by position, as JSON."""
+    def export(self, variables: Sequence[Variable]) -> Resolved:
         keys = [identity(v) for v in variables]
         roles = [self._roles[key] for key in keys if key in self._roles]
         selected = {
@@ -89,14 +95,11 @@ class Binding:
         roles_as_lists = [[x.kind, x.input_axes] for x in whole]
         return {"roles": roles_as_lists, "depths": depths, "selected": selected}
 
-    def unsettle(self) -> None:
-        self._is_settled = False
-
-    def settle(
-        self, saved: dict[str, Any] | None = None, variables: dict[int, Variable] | None = None
+    def freeze(
+        self, saved: Resolved | None = None, variables: dict[int, Variable] | None = None
     ) -> None:
-        """Start from nothing, or from what was exported, with the variable for each position."""
-        self._is_settled, self._roles, self._depths, self._selected = True, {}, {}, {}
+        """Keep all answers from now on. Start from those `saved` for these positions, if any."""
+        self.is_frozen, self._roles, self._depths, self._selected = True, {}, {}, {}
         if not (saved and variables):
             return
         keys = {position: identity(v) for position, v in variables.items()}
@@ -108,23 +111,29 @@ class Binding:
             self._selected[argument] = tuple(patterns), {keys[p] for p in positions if p in keys}
 
 
-def _resolve(variables: Sequence[Variable], model: keras.Model | None) -> list[Role]:
+def _find_roles(
+    variables: Sequence[Variable], model: keras.Model | None, example: dataflow.Example
+) -> list[Role]:
     members = {} if model is None else layers.members(model)
-    said = {key: as_said(x.variable, x.role) for key, x in members.items()}
-    is_open = any(said[key].kind is None for key in map(identity, variables) if key in said)
-    flow = dataflow.follow(model) if is_open else None
-    # Whoever names the output layers of a model that can't be followed has named them all.
-    outputs_are_known = flow is not None or any(x.kind == "output" for x in said.values())
-    flow = flow or dataflow.Flow()
+    declared = {key: as_declared(x.variable, x.role) for key, x in members.items()}
+    is_open = any(declared[key].kind is None for key in map(identity, variables) if key in declared)
+    flow, trace_error = dataflow.Flow(), ""
+    # If the model can't be traced, a user who names some output layers has named them all.
+    outputs_are_known = any(x.kind == "output" for x in declared.values())
+    if is_open:
+        try:
+            flow, outputs_are_known = dataflow.follow(model, example), True
+        except dataflow.TraceError as error:
+            trace_error = str(error)
     roles = []
     for variable in variables:
         key = identity(variable)
-        role = said.get(key) or as_said(variable, without_model(variable))
+        role = declared.get(key) or as_declared(variable, without_model(variable))
         if role.kind is None and outputs_are_known:
             if role.is_kernel or key in flow.kernels:
                 role = Role("output" if key in flow.last else "hidden", role.input_axes)
             elif key in flow.used:
                 is_table = len(long_axes(variable)) == 2
                 role = Role("embedding", role.input_axes) if is_table else OTHER
-        roles.append(role)
+        roles.append(role if role.kind else replace(role, trace_error=trace_error))
     return roles

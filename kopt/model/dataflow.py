@@ -3,18 +3,22 @@
 It watches the backend's operations, so it sees into subclassed models and custom layers.
 """
 
-import contextlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 import keras
 
-from ..backend import Graph, Tensor, backend
+from ..backend import Graph, Tensor, dtype_of, stepping, tracing
 from ..backend.keras_internals import identity, sublayers
 
-# Lengths to try for an axis that the model leaves open.
-_LENGTHS = (32, 4, 256)
+_OPEN_LENGTH = 32
+Example = Callable[[], Any] | None
+"""A function that gives a batch of the model's inputs."""
+
+
+class TraceError(ValueError):
+    """Why a model's forward pass can't be followed."""
 
 
 @dataclass
@@ -22,11 +26,10 @@ class Flow:
     """Variables, by their `identity`.
 
     Attributes:
-        used: Those that took part in the pass, or in any part of it.
+        used: Those that took part in the pass.
         kernels: Those that the data were multiplied by, in a matrix product or a convolution.
         last: Those from which the data reach an output without meeting another kernel.
-        steps: Each operation on the data, in order: the variables that they met in it, the data
-            that it took, and what it gave.
+        steps: Each operation on the data, in order: its variables, its inputs and its outputs.
     """
 
     used: set[int] = field(default_factory=set)
@@ -35,42 +38,44 @@ class Flow:
     steps: list[tuple[set[int], list[Hashable], list[Hashable]]] = field(default_factory=list)
 
 
-def follow(model: keras.Model) -> Flow | None:
-    """None if the model can't be run on blank inputs."""
-    if type(model).call is keras.Model.call:
-        # One that only holds others, as a GAN does, has their outputs.
-        flows = [follow(x) for x in sublayers(model) if isinstance(x, keras.Model)]
-        parts = [x for x in flows if x]
-        if not flows or len(parts) < len(flows):
-            return None
+def follow(model: keras.Model, example: Example = None) -> Flow:
+    """Trace it on its own input spec, or else on the example. Only shapes and dtypes are used."""
+    inner = [x for x in sublayers(model) if isinstance(x, keras.Model)]
+    if type(model).call is keras.Model.call and inner:
+        # A model that only holds others, as a GAN does, has their outputs.
+        parts = [follow(x) for x in inner]
         return Flow(
             {v for x in parts for v in x.used},
             {v for x in parts for v in x.kernels},
             {v for x in parts for v in x.last},
             [step for x in parts for step in x.steps],
         )
-    for inputs in _possible_inputs(model):
-        # A wrong length or dtype can raise anything.
-        with contextlib.suppress(Exception), backend.eagerly():
-            return _read(_trace(model, inputs), [identity(v) for v in model.variables])
-    return None
+    causes = []
+    for source, inputs in (("its input spec", lambda: _input_spec(model)), ("a batch", example)):
+        try:
+            if inputs:
+                with stepping.eagerly():
+                    graph = _trace(model, keras.tree.map_structure(_blank, inputs()))
+                return _read(graph, [identity(v) for v in model.variables])
+        except Exception as error:
+            causes.append(f"\nOn {source}: {type(error).__name__}: {error}")
+    raise TraceError(
+        f"Calling {model.name} failed. To show kopt what it takes, call "
+        f"`optimizer.bind(model, inputs)` with a batch of its inputs.{''.join(causes)}"
+    )
 
 
-def _possible_inputs(model: keras.Model) -> Iterator[Any]:
-    """Keras records the shapes of a subclassed model's inputs, but not their dtypes."""
-    inputs = getattr(model, "input", None)
-    if inputs is None:
-        if (shapes := (model.get_build_config() or {}).get("input_shape")) is None:
-            return
-        inputs = keras.tree.map_shape_structure(keras.KerasTensor, shapes)
-    for length in _LENGTHS:
-        for dtype in (None, "int32"):
+def _input_spec(model: keras.Model) -> Any:
+    """For a subclassed model, Keras records the inputs' shapes, but not their dtypes."""
+    if (inputs := getattr(model, "input", None)) is not None:
+        return inputs
+    if (shapes := (model.get_build_config() or {}).get("input_shape")) is None:
+        raise ValueError("The model has none.")
+    return keras.tree.map_shape_structure(keras.KerasTensor, shapes)
 
-            def blank(x: Any, length: int = length, dtype: str | None = dtype) -> Any:
-                shape = [2, *(n or length for n in x.shape[1:])]
-                return keras.KerasTensor(shape, dtype or x.dtype)
 
-            yield keras.tree.map_structure(blank, inputs)
+def _blank(x: Tensor) -> keras.KerasTensor:
+    return keras.KerasTensor([2, *(n or _OPEN_LENGTH for n in x.shape[1:])], dtype_of(x))
 
 
 def _trace(model: keras.Model, inputs: Any) -> Graph:
@@ -81,12 +86,12 @@ def _trace(model: keras.Model, inputs: Any) -> Graph:
             outputs = model(keras.tree.pack_sequence_as(inputs, data), training=False)
         return [x for x in keras.tree.flatten(outputs) if x is not None]
 
-    return backend.trace(forward, variables, keras.tree.flatten(inputs))
+    return tracing.trace(forward, variables, keras.tree.flatten(inputs))
 
 
 def _read(graph: Graph, variables: list[int]) -> Flow:
     flow = Flow()
-    # A tensor is made of weights alone, or else it is data, and remembers the last kernels it met.
+    # A tensor either depends on weights alone, or is data. Data map to their latest kernels.
     weights: dict[Hashable, set[int]] = {
         x: {v} for x, v in zip(graph.weights, variables, strict=True)
     }

@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterator
 import keras
 from keras import layers
 
-from ..backend import Variable, backend
+from ..backend import Variable, tracing
 from ..backend.keras_internals import identity, own_variables, sublayers
 from . import dataflow
 from .roles import long_axes
@@ -19,15 +19,19 @@ from .roles import long_axes
 _PARTS_OF_BLOCKS = (layers.MultiHeadAttention, layers.GroupQueryAttention, layers.RNN)
 
 
-def depths(model: keras.Model | None) -> dict[int, int]:
-    """By each variable's `identity`: the count along its longest way to an output."""
-    flow = None if model is None else dataflow.follow(model)
-    if flow is None:
-        raise ValueError(
-            "`layer_decay` follows the data through the model. In a custom loop, first call "
-            "`optimizer.bind(model)`. If the model can't be called on blank inputs, give its "
-            "layers their rates by `groups` instead."
-        )
+def depths(model: keras.Model | None, example: dataflow.Example) -> dict[int, int]:
+    """By each variable's `identity`: the count along its longest path to an output."""
+    advice = (
+        "`layer_decay` follows the data through the model. In a custom loop, first call "
+        "`optimizer.bind(model)`. If the model can't be called on blank inputs, give its "
+        "layers their rates by `groups` instead."
+    )
+    if model is None:
+        raise ValueError(advice)
+    try:
+        flow = dataflow.follow(model, example)
+    except dataflow.TraceError as error:
+        raise ValueError(f"{advice} {error}") from None
     units = list(_units(model))
     unit_of = {
         identity(v): place
@@ -53,7 +57,7 @@ def depths(model: keras.Model | None) -> dict[int, int]:
 
 def _units(layer: keras.Layer) -> Iterator[list[Variable]]:
     """The variables of each layer that counts as one."""
-    if native := backend.native_weights(layer):
+    if native := tracing.native_weights(layer):
         modules: dict[str, list[Variable]] = {}
         for v in layer.weights:
             modules.setdefault(native[identity(v)][0].rpartition("/")[0], []).append(v)

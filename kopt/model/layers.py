@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import keras
 from keras import layers
 
-from ..backend import Variable, backend
+from ..backend import Variable, tracing
 from ..backend.keras_internals import identity, own_variables, sublayers
 from .roles import OTHER, Role, all_but_last, by_convention, long_axes
 
@@ -24,7 +24,7 @@ class Member:
     """A variable of a model, frozen or not.
 
     Attributes:
-        names: Its way through the nested layers, such as `model/backbone/dense/kernel`. A shared
+        names: Its path through the nested layers, such as `model/backbone/dense/kernel`. A shared
             layer's variable has several.
     """
 
@@ -46,7 +46,7 @@ def _walk(layer: keras.Layer, path: str) -> Iterator[tuple[str, Variable, Role]]
     # Inner layers first: they know most about a variable that an outer one refers to.
     for inner in sublayers(layer):
         yield from _walk(inner, f"{path}/{inner.name}")
-    native = backend.native_weights(layer)
+    native = tracing.native_weights(layer)
     for variable in own_variables(layer):
         if identity(variable) in native:
             name, kind, axes = native[identity(variable)]

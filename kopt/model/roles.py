@@ -1,11 +1,13 @@
 """What a variable is to its model, and which of its axes are a layer's inputs."""
 
+import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 from ..backend import Variable
+from ..rules.matrices import Matrix
 from .selection import path_of
 
 Kind = Literal["hidden", "output", "embedding", "other"]
@@ -22,11 +24,13 @@ class Role:
         input_axes: The axes that a kernel sums over, or along which a table is looked up. None if
             they can't be told.
         is_kernel: Whether its layer says that it is a kernel, of whichever kind.
+        trace_error: Why the model's forward pass couldn't tell its kind.
     """
 
     kind: Kind | None
     input_axes: tuple[int, ...] | None
     is_kernel: bool = False
+    trace_error: str = field(default="", compare=False)
 
 
 OTHER = Role("other", ())
@@ -65,7 +69,7 @@ def long_axes(variable: Variable) -> list[int]:
 
 
 def by_convention(variable: Variable) -> Role:
-    """All that a variable says by itself: its shape, and a name that Keras's layers use."""
+    """The role that follows from a variable's shape, and from the names that Keras uses."""
     name, axes = path_of(variable).rpartition("/")[2], long_axes(variable)
     if len(axes) < 2 or _KERAS_VECTORS.fullmatch(name):
         return OTHER
@@ -81,22 +85,33 @@ def without_model(variable: Variable) -> Role:
     return Role("hidden", all_but_last(variable))
 
 
-def as_said(variable: Variable, found: Role) -> Role:
-    """What `set_role` said counts first."""
-    said: Role | None = getattr(variable, "_kopt_role", None)
-    if said is None:
+def as_declared(variable: Variable, found: Role) -> Role:
+    """The role from `set_role`, if that was called, and else the one that was `found`."""
+    declared: Role | None = getattr(variable, "_kopt_role", None)
+    if declared is None:
         return found
-    if said.kind == "other":
+    if declared.kind == "other":
         return OTHER
-    known = said.input_axes if said.input_axes is not None else found.input_axes or None
-    return Role(said.kind, all_but_last(variable) if known is None else known)
+    known = declared.input_axes if declared.input_axes is not None else found.input_axes or None
+    return Role(declared.kind, all_but_last(variable) if known is None else known)
 
 
-def cannot_tell(variable: Variable, what: str) -> ValueError:
+def as_matrix(variable: Variable, role: Role) -> Matrix | None:
+    """A kernel as the matrix from its inputs to its outputs. None for a vector, such as a bias."""
+    if role.input_axes is None:
+        raise cannot_tell(variable, role, "the input axes")
+    outputs = [axis for axis in range(len(variable.shape)) if axis not in role.input_axes]
+    rows, columns = (
+        math.prod(variable.shape[i] for i in axes) for axes in (role.input_axes, outputs)
+    )
+    return Matrix((rows, columns), (*role.input_axes, *outputs)) if min(rows, columns) > 1 else None
+
+
+def cannot_tell(variable: Variable, role: Role, what: str) -> ValueError:
     return ValueError(
         f"kopt can't tell {what} of {path_of(variable)}, of shape {tuple(variable.shape)}. If the "
         "optimizer is built before `compile` or used without it, first call "
         "`optimizer.bind(model)`. Otherwise say what it is, as in "
         '`kopt.set_role(variable, "hidden", input_axes=[0])`; the other kinds are "output", '
-        '"embedding" and "other".'
+        f'"embedding" and "other". {role.trace_error}'.strip()
     )

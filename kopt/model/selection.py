@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from ..backend import Variable
+from ..backend.keras_internals import identity
 
 Pattern = str | int
 Names = Sequence[Sequence[str]]
@@ -59,7 +60,10 @@ def pattern_for_path(path: str) -> str:
     return f"^{re.escape(path)}$"
 
 
-def pattern_for(position: int, paths: Sequence[str]) -> Pattern:
-    """A pattern that selects one variable alone, and can be saved."""
-    pattern = pattern_for_path(paths[position])
-    return pattern if matches(pattern, [[path] for path in paths]) == {position} else position
+def patterns_for(chosen: Iterable[Variable], variables: Sequence[Variable]) -> list[Pattern]:
+    """Patterns that select the chosen among these variables and no others, and can be saved."""
+    keys, names = set(map(identity, chosen)), [[path_of(v)] for v in variables]
+    found = {
+        i: pattern_for_path(path_of(v)) for i, v in enumerate(variables) if identity(v) in keys
+    }
+    return [x if matches(x, names) == {i} else i for i, x in found.items()]

@@ -9,8 +9,8 @@ import keras
 import numpy as np
 from keras import callbacks, ops
 
+from ..integration.wrappers import LossScaleOptimizer
 from ..schedules import Linear
-from ..wrappers import LossScaleOptimizer
 from . import harness
 from .harness import BATCH, EXAMPLES, Subject, assert_same, fit, model, require, train, values
 

@@ -11,7 +11,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from ..backend import backend, dtype_of, working_dtype
+from .. import backend
+from ..backend import dtype_of, stepping, working_dtype
 from ..model.roles import set_role
 from ..optimizer import Optimizer
 
@@ -48,7 +49,7 @@ class Subject:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.kind, self.config = type(optimizer), optimizer.get_config()
-        self.name = optimizer._algorithm_name
+        self.name = optimizer.algorithm_name
         self.rate = float(ops.convert_to_numpy(optimizer.learning_rate))
 
     def __call__(self, **settings: Any) -> Optimizer:
@@ -131,8 +132,9 @@ def gradients(weights: Sequence[Any], step: int, curvature: float = 0.5) -> list
     ]
 
 
-def native(name: str = backend.name) -> Any:
-    return importlib.import_module(name)
+def native() -> Any:
+    """The backend's own package."""
+    return importlib.import_module(backend.name)
 
 
 @contextlib.contextmanager
@@ -146,7 +148,7 @@ def op_by_op() -> Iterator[None]:
             stack.callback(config.run_functions_eagerly, config.functions_run_eagerly())
             config.run_functions_eagerly(True)
         elif backend.name == "torch":
-            stack.enter_context(mock.patch.object(backend, "replays", False))
+            stack.enter_context(mock.patch.object(stepping, "replays", False))
         yield
 
 

@@ -18,7 +18,7 @@ from typing import Any
 
 import keras
 
-from ..backend import backend
+from .. import backend
 from . import harness
 from .fitting import EPOCH, busy_settings, resumable_model
 from .harness import BATCH, Subject, Weights, assert_same, fit, train

@@ -1,4 +1,4 @@
-"""Properties of an optimizer's state: whose it is, and what it withstands."""
+"""Properties of an optimizer's state: counting, resetting, and extreme gradients."""
 
 import contextlib
 import warnings
@@ -36,7 +36,7 @@ def resetting(make: Subject) -> None:
 
 
 def settings_are_not_state(make: Subject) -> None:
-    """Another optimizer's variables bring none of its settings, and a setting is no variable."""
+    """Copied variables bring no settings with them, and a setting can't be a variable."""
     weights, optimizer = variables(), make(weight_decay=0.1, clipvalue=0.5)
     other = make(weight_decay=2.0, clipvalue=0.01)
     optimizer.build(weights)
@@ -52,7 +52,7 @@ def settings_are_not_state(make: Subject) -> None:
 
 
 def extreme_gradients(make: Subject) -> None:
-    """Huge, tiny and zero gradients leave it finite, clipping tames any, and complex is refused."""
+    """Huge, tiny and zero gradients leave it finite, clipping is exact, and complex is refused."""
     pattern = harness.sixty_fourths(2, 128, 128)
     pattern[0], pattern[:, 0] = 0, 0
 

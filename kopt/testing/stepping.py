@@ -10,7 +10,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from ..backend import backend
+from .. import backend
 from . import harness
 from .harness import START, STEPS, Subject, assert_same, distance, require, train, values, variables
 
@@ -29,14 +29,14 @@ def descent(make: Subject) -> None:
 
 
 def configuration(make: Subject) -> None:
-    """Its config survives JSON, numbers are numbers, and nonsense is refused."""
+    """Its config survives JSON, NumPy numbers and ints work, and invalid values are refused."""
     optimizer = make(weight_decay=np.float32(0.1), learning_rate=1)
     config = keras.saving.serialize_keras_object(optimizer)
     copy = keras.saving.deserialize_keras_object(json.loads(json.dumps(config)))
     require(keras.saving.serialize_keras_object(copy) == config, "the config changed in JSON")
     require(copy.weight_decay == 0.1, f"weight_decay=0.1 came back as {copy.weight_decay}")
     nonsense = [("learning_rate", -1.0), ("weight_decay", -1.0), ("clipnorm", -1.0)]
-    nonsense += [(name, math.nan) for name in ["learning_rate", *make()._settings.numbers()]]
+    nonsense += [(name, math.nan) for name in ["learning_rate", *make().settings.numbers()]]
     for name, value in nonsense:
         with contextlib.suppress(ValueError):
             setattr(copy, name, value)
@@ -65,19 +65,19 @@ def compilation(make: Subject) -> None:
 
 
 def independence(make: Subject) -> None:
-    """A variable without a gradient rests, and the others don't notice it."""
+    """A variable without a gradient doesn't change, and doesn't affect the others."""
     weights, optimizer = variables(), make(weight_decay=0.1)
     step = harness.stepper(optimizer, weights, "eager")
-    resting = list(START).index("bias_1")
+    idle = list(START).index("bias_1")
     with warnings.catch_warnings(action="ignore"):
         for number in range(STEPS):
             grads = harness.gradients(weights, number)
-            step([None if i == resting else g for i, g in enumerate(grads)])
+            step([None if i == idle else g for i, g in enumerate(grads)])
     others = [w for w in variables() if w.name != "bias_1"]
     expected = train(make(weight_decay=0.1), others, finalize=False)
     assert_same("beside a missing gradient", values(weights), expected)
     assert_same("without a gradient", values(weights), {"bias_1": START["bias_1"]}, exactly=True)
-    if not optimizer._engine.memory.shared:
+    if not optimizer.state.engine.memory.shared:
         alone = train(make(weight_decay=0.1), variables(count=1), finalize=False)
         assert_same("alone", values(weights), alone)
 
@@ -153,8 +153,8 @@ def changed_hyperparameters(make: Subject) -> None:
     harness.load(weights, START)
 
     changes = {"learning_rate": make.rate / 2, "weight_decay": 0.5}
-    for name, value in optimizer._settings.values.items():
-        if optimizer._settings.fields[name].is_number and value and 0 < value < 1:
+    for name, value in optimizer.settings.values.items():
+        if optimizer.settings.fields[name].is_number and value and 0 < value < 1:
             changes[name] = value * 0.75
     for name, value in changes.items():
         setattr(optimizer, name, value)

@@ -9,18 +9,18 @@ from .harness import STEPS, Subject, assert_same, require, train, values, variab
 
 
 def groups(make: Subject) -> None:
-    """With groups = separate optimizers. Shared state is one for all, and a rate of 0 rests."""
-    fields = make()._settings.fields
+    """With groups = separate optimizers. A group whose rate is 0 doesn't change."""
+    fields = make().settings.fields
     own = {
         name: value * 0.75
-        for name, value in make()._settings.values.items()
+        for name, value in make().settings.values.items()
         if fields[name].is_number and not fields[name].shared and value and 0 < value < 1
     }
     own |= {"weight_decay": 0.3, "clipnorm": 1.0}
     optimizer, weights = make(), variables()
     optimizer.build(weights)
-    # Where all variables share state, only one that never moves leaves the others as they were.
-    scale = 0.0 if optimizer._engine.memory.shared else 0.5
+    # If all variables share state, a group affects the others unless its rate is 0.
+    scale = 0.0 if optimizer.state.engine.memory.shared else 0.5
     given = [
         {"patterns": ["bias", "matrix"], **own, "rate_scale": 7.0},
         {"patterns": ["bias", "matrix"], "rate_scale": scale},
@@ -63,7 +63,7 @@ def small_state(make: Subject) -> None:
 
 
 def skipping(make: Subject) -> None:
-    """With `skip_nonfinite`, a bad gradient is counted, and is otherwise as if it never came."""
+    """With `skip_nonfinite`, a bad gradient is counted, and changes nothing else."""
     settings = {"use_ema": True, "learning_rate": make.schedule(), "weight_decay": 0.1}
     weights, optimizer = variables(), make(skip_nonfinite=True, **settings)
     step = harness.stepper(optimizer, weights, "fused")

@@ -119,7 +119,7 @@ def test_a_fault_is_caught_and_named(kind, name):
 
 
 def test_what_does_not_apply_is_reported_with_its_reason(monkeypatch):
-    monkeypatch.setattr(kopt.backend.backend, "name", "another")
+    monkeypatch.setattr(kopt.backend, "name", "another")
     with pytest.warns(SkipWarning, match="Skipped `gradient_tape`: only TensorFlow has"):
         skipped = check_optimizer(kopt.SGD, only=["configuration", "gradient_tape"])
     assert list(skipped) == ["gradient_tape"]

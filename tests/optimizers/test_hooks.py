@@ -11,7 +11,7 @@ from keras import layers
 from support.catalogue import make, tensorflow_only
 
 import kopt
-from kopt.testing.harness import fit, model
+from kopt.testing.harness import EXAMPLES, fit, model
 
 X = np.ones((8, 1), "float32")
 
@@ -47,6 +47,24 @@ def test_under_mixed_float16_the_wrapper_is_kopts_and_is_saved(tmp_path):
     assert "matrix" in texts[0] and loaded.skipped_steps == 0
     loaded.reset()
     assert (loaded.dynamic_scale.numpy(), loaded.iterations.numpy()) == (2**15, 0)
+
+
+@pytest.mark.parametrize("is_built", [False, True])
+def test_compile_replaces_the_wrappers_that_it_is_given_and_keeps_their_state(is_built):
+    adam, network = kopt.Adam(), model(None, "mixed_float16")
+    multi = keras.optimizers.MultiOptimizer(keras.optimizers.OptimizerMap(adam))
+    network.spare = given = keras.optimizers.LossScaleOptimizer(multi, 64.0, 7)
+    if is_built:
+        given.build(network.trainable_variables)
+        given.dynamic_scale.assign(16)
+    network.compile(given, network.loss)
+    ours = network.optimizer
+    assert type(given) is keras.optimizers.LossScaleOptimizer and network.spare is ours
+    assert type(ours) is kopt.LossScaleOptimizer and ours.inner_optimizer.optimizers == [adam]
+    fit(network, EXAMPLES[:4])
+    assert (ours.dynamic_scale.numpy(), adam.iterations.numpy()) == (16 if is_built else 64, 2)
+    ours.inner_optimizer.reset()
+    assert ours.dynamic_growth_steps == 7 and adam.iterations.numpy() == 0
 
 
 class Own(keras.Sequential):

@@ -215,7 +215,7 @@ def test_products_stay_precise_where_a_gpu_would_round_them(monkeypatch):
     )
 
     def error():
-        return np.abs(adapter.BACKEND.matmul(tf.constant(a), tf.constant(b)) - a @ b).max()
+        return np.abs(adapter.ADAPTER.matmul(tf.constant(a), tf.constant(b)) - a @ b).max()
 
     # Half precision has the ten bits of TensorFloat-32.
     assert error() > 1e-3

@@ -1,6 +1,7 @@
 """Seeded property tests of patterns and of saved state."""
 
 import json
+from types import SimpleNamespace
 import re
 
 import keras
@@ -19,7 +20,8 @@ PATHS = st.lists(st.lists(NAME, min_size=1, max_size=3).map("/".join), min_size=
 @given(PATHS, st.data())
 def test_each_variable_has_a_pattern_of_its_own_that_survives_json(paths, data):
     position = data.draw(st.integers(0, len(paths) - 1))
-    pattern = json.loads(json.dumps(selection.pattern_for(position, paths)))
+    variables = [SimpleNamespace(path=path) for path in paths]
+    (pattern,) = json.loads(json.dumps(selection.patterns_for([variables[position]], variables)))
     assert selection.matches(pattern, [[x] for x in paths]) == {position}
 
 

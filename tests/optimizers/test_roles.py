@@ -131,6 +131,66 @@ def test_it_sees_into_a_subclassed_model_that_fit_builds():
     assert taken == {"own/w": "muon 4x6", "hidden/kernel": "muon 6x5"}
 
 
+class NeedsIntegers(keras.Model):
+    """Keras records that it takes two inputs, but not that one of them must be integers."""
+
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.head = layers.Dense(5, name="hidden"), layers.Dense(3, name="head")
+
+    def call(self, inputs):
+        dtypes = [keras.backend.standardize_dtype(x.dtype) for x in inputs]
+        if dtypes != ["int32", "float32"]:
+            raise TypeError(f"wrong dtypes: {dtypes}")
+        return self.head(self.hidden(ops.cast(inputs[0], "float32") + inputs[1]))
+
+
+MIXED, TARGETS = (np.ones((4, 2), "int32"), np.ones((4, 2), "float32")), np.ones((4, 3))
+
+
+class OneBatch(keras.utils.PyDataset):
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return MIXED, TARGETS
+
+
+@pytest.mark.parametrize(
+    ("train", "batches"),
+    [
+        (lambda model: model.fit(MIXED, TARGETS, verbose=0), 1),
+        (lambda model: model.fit(OneBatch(), verbose=0), 1),
+        (lambda model: model.fit(((MIXED, TARGETS) for _ in range(3)), verbose=0), 3),
+        (lambda model: model.train_on_batch(MIXED, TARGETS), 1),
+    ],
+)
+def test_where_the_input_spec_fails_it_uses_the_batch_and_loses_none(train, batches):
+    model = NeedsIntegers()
+    model.compile(kopt.Muon(layer_decay=0.5), "mse")
+    train(model)
+    assert list(model.optimizer.routing().values()) == ["muon 2x5", "adamw", "adamw", "adamw"]
+    assert model.optimizer.iterations.numpy() == batches
+
+
+@pytest.mark.parametrize("make", [kopt.Muon, lambda: kopt.Adam(layer_decay=0.5)])
+def test_without_a_batch_the_error_gives_the_cause_and_bind_takes_one(make):
+    model, optimizer = NeedsIntegers(), make()
+    model(MIXED)
+    optimizer.bind(model)
+    with pytest.raises(ValueError, match=r"(?s)bind\(model, inputs\).*TypeError.*wrong dtypes"):
+        optimizer.build(model.weights)
+    optimizer.bind(model, MIXED)
+    optimizer.build(model.weights)
+
+
+def test_an_optimizer_does_not_borrow_the_model_of_another():
+    model = two_heads()
+    model.compile(kopt.Adam())
+    with pytest.raises(ValueError, match=r"optimizer.bind\(model\)"):
+        kopt.Muon().build(model.weights)
+
+
 def test_a_tied_embedding_is_the_head():
     tokens, words = keras.Input((None,), dtype="int32"), layers.ReversibleEmbedding(9, 4)
     outputs = words(layers.Dense(4, name="hidden")(words(tokens)), reverse=True)

@@ -50,7 +50,7 @@ def test_state_is_saved_by_name_whatever_its_layout(tmp_path):
 
 def test_a_newer_format_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(kopt.saving, "FORMAT", 3)
+        patch.setattr(kopt.state.saving, "FORMAT", 3)
         trained(kopt.Adam()).save_weights(tmp_path / "a.weights.h5")
     with pytest.raises(ValueError, match="Upgrade kopt"):
         model(kopt.Adam()).load_weights(tmp_path / "a.weights.h5")

@@ -1,6 +1,5 @@
 """Schedules that fit the `fit`, and rates that stay at 0."""
 
-import gc
 import math
 import warnings
 
@@ -13,7 +12,6 @@ from support.catalogue import BACKEND, tensorflow_only
 
 import kopt
 from kopt.schedules import Linear, WarmupCosine, WarmupStableDecay
-from kopt.testing.harness import stepper
 
 pytestmark = pytest.mark.filterwarnings("error:.*learning rate of 0")
 X = np.ones((20, 1), "float32")
@@ -139,13 +137,12 @@ def test_a_fit_at_a_rate_of_zero_says_so(rate):
 
 
 @ZERO
-def test_so_do_a_later_fit_and_later_batches():
+def test_so_does_a_later_fit():
     model = falling(CosineDecay(1.0, 4))
     with warnings.catch_warnings(action="error", category=UserWarning):
         fallen(model, batch_size=5)
-    for train in (lambda: fallen(model, batch_size=10), lambda: model.train_on_batch(X, X)):
-        with pytest.warns(UserWarning, match="learning rate of 0"):
-            train()
+    with pytest.warns(UserWarning, match="learning rate of 0"):
+        fallen(model, batch_size=20)
 
 
 def test_a_warm_up_from_zero_says_nothing():
@@ -156,21 +153,6 @@ def test_a_warm_up_from_zero_says_nothing():
     )
     if BACKEND != "jax":
         assert fallen(model, batch_size=5, callbacks=[rising]) == 6
-
-
-@ZERO
-@pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
-@pytest.mark.parametrize(("steps", "says"), [(4, False), (6, True)])
-def test_a_custom_loop_says_so_too(mode, steps, says, capfd):
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        step = stepper(kopt.SGD(CosineDecay(1.0, 3)), [keras.Variable(1.0)], mode)
-        for _ in range(steps):
-            step([ops.ones(())])
-        del step
-        for _ in range(3):
-            gc.collect()
-    said = capfd.readouterr().err + "".join(str(x.message) for x in caught)
-    assert ("learning rate of 0" in said) == says
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,8 @@ def test_mistakes_are_named():
         kopt.SGD().apply([ops.ones(1)], [keras.Variable([1.0, 2.0])])
     with pytest.raises(TypeError, match="override `rule`"):
         type("Mine", (kopt.Adam,), {"update_step": lambda *_: None})
+    with pytest.raises(TypeError, match="Every optimizer has a `rate`"):
+        type("Mine", (kopt.Optimizer,), {"rate": kopt.number(0.1)})
 
 
 @pytest.mark.parametrize(
@@ -122,6 +124,13 @@ def test_lookahead_and_its_inner_optimizer_share_their_settings():
     )
     with pytest.raises(ValueError, match="nothing wraps yet"):
         kopt.Lookahead(inner)
+
+
+def test_a_schedule_reaches_a_wrapper_through_its_inner_optimizer():
+    outer, w = kopt.Lookahead(kopt.SGD(0.1)), keras.Variable(0.0)
+    outer.optimizer.learning_rate = lambda: 2.0
+    outer.apply([ops.ones(())], [w])
+    assert w.numpy() == -2
 
 
 def test_kopts_loss_scale_wrapper_passes_hyperparameters_on():

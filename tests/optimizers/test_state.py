@@ -79,11 +79,11 @@ def test_what_it_reports_is_what_it_applies(move, theirs, ours, tmp_path):
 
 
 @packing
-def test_a_state_tree_of_another_layout_names_the_way_that_works():
+def test_a_state_tree_of_another_layout_names_the_way_that_works(monkeypatch):
     networks = [model(kopt.Adam(name="adam")) for _ in range(2)]
     networks[0].optimizer.build(networks[0].weights)
-    with kopt.backend.backend.unpacked():
-        networks[1].optimizer.build(networks[1].weights)
+    monkeypatch.setattr(kopt.backend.stepping, "packs", False)
+    networks[1].optimizer.build(networks[1].weights)
     for source, target in (networks, networks[::-1]):
         with pytest.raises(ValueError, match=r"model\.save_weights"):
             target.set_state_tree(source.get_state_tree())
@@ -130,3 +130,17 @@ def test_more_small_variables_need_no_more_state_variables(kind):
         return len(optimizer.variables)
 
     assert count(3) == count(9)
+
+
+@packing
+@pytest.mark.parametrize(("declared", "count"), [(False, 3), (True, 1)])
+def test_a_rule_is_packed_if_it_says_so(declared, count):
+    class Own(kopt.Optimizer):
+        elementwise, packable = True, declared
+
+        def init(self, w, h):
+            return kopt.rules.zeros(w, "m")
+
+    optimizer = Own()
+    optimizer.build([keras.Variable(np.ones(2)) for _ in range(3)])
+    assert sum(v.name.endswith("_m") for v in optimizer.variables) == count

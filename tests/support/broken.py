@@ -6,7 +6,8 @@ import keras
 from keras import ops
 
 import kopt
-from kopt.backend import backend
+from kopt import backend
+from kopt.backend import replicas, stepping
 from kopt.backend.keras_internals import call_counter
 from kopt.rules import State, zeros
 from kopt.testing.harness import native
@@ -64,7 +65,7 @@ class ForgetsWeightDecay(kopt.SGD):
 
 
 class IsNotElementwise(kopt.Optimizer):
-    elementwise = True
+    elementwise = packable = True
 
     def rule(self, g, w, state, h):
         return h.learning_rate * kopt.rules.ratio(g, kopt.rules.norm(g)), state
@@ -82,7 +83,7 @@ class ForgetsItsState(kopt.Momentum):
 class SchedulesByBatch(kopt.SGD):
     @kopt.SGD.learning_rate.getter
     def learning_rate(self):
-        return self._rate_source(call_counter(self)) if self._is_scheduled else self._rate_source
+        return self.rate.at(call_counter(self))
 
 
 class KnowsItsBackend(kopt.Optimizer):
@@ -138,12 +139,12 @@ class SeedsFromItsProcess(kopt.SGD):
 
 class AveragesReplicasAgain(kopt.SGD):
     def apply(self, grads, trainable_variables=None):
-        replicas = backend.replica_count()
+        count = replicas.replica_count()
         if backend.name == "jax":
-            replicas = native().device_count()
+            count = native().device_count()
         elif backend.name == "torch" and native().distributed.is_initialized():
-            replicas = native().distributed.get_world_size()
-        super().apply([g / replicas for g in grads], trainable_variables)
+            count = native().distributed.get_world_size()
+        super().apply([g / count for g in grads], trainable_variables)
 
 
 class CountsForAllVariables(kopt.Optimizer):
@@ -181,15 +182,17 @@ class CubesItsGradient(kopt.SGD):
 
 
 class NeverStartsAnew(kopt.SGD):
-    def _fit_schedule(self, batches_done, batches):
-        super()._fit_schedule(int(call_counter(self).numpy()), batches)
+    def __init__(self, **settings):
+        super().__init__(**settings)
+        fit_to = self.rate.fit_to
+        self.rate.fit_to = lambda _, batches: fit_to(int(call_counter(self).numpy()), batches)
 
 
 class LeavesStateBehind(kopt.Momentum):
     def build(self, variables):
         if not self.built:
             super().build(variables)
-            with backend.eagerly():
+            with stepping.eagerly():
                 self.add_variable((), name="embeddings_spare")
 
 

@@ -8,7 +8,7 @@ import torch
 from keras import ops
 from torch import nn
 
-from ..base import Backend, Function, Graph, Tensor, Variable, map_tree
+from ..base import Adapter, Function, Graph, NativeWeight, Scope, Tensor, Variable, map_tree
 from ..keras_internals import is_stateless, native_value
 from .replay import Replay
 
@@ -59,28 +59,24 @@ def _kind_and_input_axes(module: nn.Module, weight: Tensor) -> tuple[str | None,
     return None, (long_axes[1],) if len(long_axes) == 2 else None
 
 
-def _apart_from_variables(x: Tensor) -> Tensor:
+def _unaliased(x: Tensor) -> Tensor:
     """PyTorch assigns by overwriting, so new state must not be a view of a live variable."""
     is_live = isinstance(x, torch.nn.Parameter) or isinstance(x._base, torch.nn.Parameter)
     return x.clone() if is_live else x
 
 
 def _is_direct() -> bool:
-    """Whether operations run at once, on the variables' own memory, and nothing is listening."""
+    """Whether operations run at once, on the variables' own memory, and nothing records them."""
     return not (
         torch.compiler.is_compiling() or is_stateless() or torch._C._len_torch_dispatch_stack()
     )
 
 
-class Torch(Backend):
+class Torch(Adapter):
     replays = True
 
-    def device_name(self) -> str:
-        device = ops.zeros(()).device
-        return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-
     def in_place(self, function: Function, fuse: bool = True) -> Function:
-        return super().in_place(lambda *args: map_tree(_apart_from_variables, function(*args)))
+        return super().in_place(lambda *args: map_tree(_unaliased, function(*args)))
 
     def can_replay(self) -> bool:
         return self.replays and _is_direct()
@@ -92,9 +88,6 @@ class Torch(Backend):
         return (
             native_value(x) if isinstance(x, keras.Variable) and _is_direct() else super().read(x)
         )
-
-    def resize(self, variable: Variable, shape: tuple[int, ...]) -> None:
-        native_value(variable).data = native_value(variable).new_zeros(shape)
 
     def add_to(self, variable: Variable, amount: Any) -> None:
         if _is_direct():
@@ -114,20 +107,20 @@ class Torch(Backend):
     def bitcast(self, x: Tensor, dtype: str) -> Tensor:
         return x.view(getattr(torch, dtype))
 
-    def unrecorded(self, method: Function) -> Function:
+    def unrecorded(self, method: Any) -> Any:
         return torch.no_grad()(method)
 
-    def eagerly(self) -> contextlib.AbstractContextManager[Any]:
+    def eagerly(self) -> Scope:
         return torch.no_grad()
 
-    def is_variable(self, x: Any) -> bool:
+    def is_variable(self, x: object) -> bool:
         return isinstance(x, keras.Variable | nn.Parameter)
 
     def gather(self, vector: Tensor, indices: Tensor) -> Tensor:
         # Indexing by a scalar tensor would wait for the device.
         return vector.index_select(0, indices.reshape(-1)).reshape(indices.shape)
 
-    def trace(self, function: Function, weights: list[Variable], data: list[Any]) -> Graph:
+    def trace(self, function: Function, weights: list[Variable], data: list[Tensor]) -> Graph:
         values, blanks = [w.value for w in weights], [ops.zeros(x.shape, x.dtype) for x in data]
         with _Recorder() as recorder:
             outputs = function(values, blanks)
@@ -136,7 +129,7 @@ class Torch(Backend):
         ]
         return Graph([*map(id, values)], [*map(id, blanks)], operations, [*map(id, outputs)])
 
-    def native_weights(self, layer: keras.Layer) -> dict[int, tuple[str, Any, Any]]:
+    def native_weights(self, layer: keras.Layer) -> dict[int, NativeWeight]:
         if not isinstance(layer, keras.layers.TorchModuleWrapper):
             return {}
         return {
@@ -167,4 +160,4 @@ class Torch(Backend):
                 norm.momentum = momentum
 
 
-BACKEND = Torch()
+ADAPTER = Torch()

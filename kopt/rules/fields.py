@@ -1,37 +1,43 @@
-"""How an optimizer declares its settings, and which values each of them takes."""
+"""How an algorithm declares its hyperparameters, and which values each of them takes."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 
-from .backend import backend
-from .groups import Group, parse_patterns
+from ..backend import storage
 
 NON_NEGATIVE = "[0, inf)"
 POSITIVE = "(0, inf)"
 FRACTION = "[0, 1)"
 
 Stage = Literal["build", "step", "never"]
+Values = Mapping[str, Any]
+"""The value of each field, by its name."""
 
 
 @dataclass(frozen=True)
 class Field:
-    """One constructor argument of an optimizer, which is also an attribute."""
+    """One constructor argument of an optimizer, which is also an attribute.
+
+    Attributes:
+        annotation: Its type, for the stubs that editors read.
+        expected: Its valid values in words, for errors.
+    """
 
     default: Any
+    annotation: str
     expected: str
     parse: Callable[[Any], Any]
     is_number: bool = False
-    is_patterns: bool = False
     neutral: float | None = None
     fixed_at: Stage = "build"
     shared: bool = False
 
     def check(self, name: str, value: Any) -> Any:
-        if backend.is_variable(value):
+        if storage.is_variable(value):
             raise ValueError(
                 f"`{name}` can't be a variable, since kopt wouldn't see later assignments to it. "
                 f"Pass its value, and change that at any time with `optimizer.{name} = ...`."
@@ -65,7 +71,7 @@ def number(
         optional: Whether it can be `None`, in which case the rule sees `None`.
         neutral: A value that means the same as `None`, such as a momentum of 0.
         whole: Whether it must be an integer.
-        fixed_at: From when on a number that is off can't be switched on.
+        fixed_at: After this stage, a number that is off can't be turned on.
         shared: Whether it concerns all variables together, so that no group can have its own.
     """
     low, high = (float(end) for end in within[1:-1].split(","))
@@ -86,9 +92,8 @@ def number(
 
     expected = f"{'an integer' if whole else 'a number'} in {within}"
     expected += " or None" if optional else ""
-    return Field(
-        default, expected, parse, is_number=True, neutral=neutral, fixed_at=fixed_at, shared=shared
-    )
+    annotation = ("int" if whole else "float") + (" | None" if optional else "")
+    return Field(default, annotation, expected, parse, True, neutral, fixed_at, shared)
 
 
 def flag(default: bool) -> Any:
@@ -103,13 +108,12 @@ def flag(default: bool) -> Any:
             raise ValueError
         return bool(value)
 
-    return Field(default, "True or False", parse)
+    return Field(default, "bool", "True or False", parse)
 
 
 def constant(default: float | None, within: str, whole: bool = False) -> Any:
     """Declare a number that shapes the state or the program. It is fixed once built."""
-    field = number(default, within, whole=whole)
-    return Field(default, field.expected, field.parse)
+    return replace(number(default, within, whole=whole), is_number=False)
 
 
 def size(default: int | None, minimum: int = 1) -> Any:
@@ -130,19 +134,15 @@ def choice(default: str, *others: str) -> Any:
             raise ValueError
         return value or default
 
-    return Field(default, f"one of {[default, *others]}", parse)
+    return Field(default, "str | None", f"one of {[default, *others]}", parse)
+
+
+def parse_patterns(value: Any) -> tuple[str | int, ...]:
+    entries = (value,) if isinstance(value, str) else tuple(value or ())
+    return tuple(e if isinstance(e, int) else re.compile(e).pattern for e in entries)
 
 
 def patterns() -> Any:
-    """Declare a list of patterns that select variables: see `kopt.model.selection`."""
-    return Field((), "a list of names or regular expressions", parse_patterns, is_patterns=True)
-
-
-def group_list() -> Any:
-    """Declare a list of groups, or of their configs."""
-
-    def parse(value: Any) -> tuple[Group, ...]:
-        entries = (value,) if isinstance(value, Group) else value or ()
-        return tuple(x if isinstance(x, Group) else Group(**x) for x in entries)
-
-    return Field((), "a list of `kopt.Group`", parse)
+    """Declare a list of patterns that name variables. `Optimizer.select_variables` finds those."""
+    expected = "a list of names or regular expressions"
+    return Field((), "Patterns", expected, parse_patterns)

@@ -1,26 +1,27 @@
-"""What state of format 1 was trained with. It holds no roles, which then came from names."""
+"""The migration from format 1, which saved no roles, since they followed from names."""
 
 import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from . import selection
-from .selection import Pattern
+from ..model import selection
+from ..model.binding import Resolved
+from ..model.selection import Pattern
 
 Described = Sequence[tuple[str, Sequence[int]]]
 
 
-def resolved(variables: Described, patterns: Mapping[str, Sequence[Pattern]]) -> dict[str, Any]:
-    """As `Binding.export` gives it, from each variable's path and shape."""
+def resolved(variables: Described, patterns: Mapping[str, Sequence[Pattern]]) -> Resolved:
+    """What format 1 resolved, from each variable's path and shape."""
     names = [[path] for path, _ in variables]
-    selected = {}
+    selected: dict[str, list[Any]] = {}
     for argument, given in patterns.items():
         found = [selection.matches(pattern, names) for pattern in given]
         # Otherwise the patterns are for another model than the one that was saved.
         if all(found):
             selected[argument] = [list(given), sorted(set().union(*found))]
-    return {"roles": _roles(variables), "selected": selected}
+    return {"roles": _roles(variables), "depths": [], "selected": selected}
 
 
 def _roles(variables: Described) -> list[list[Any]]:

@@ -2,65 +2,66 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
-from ..backend import Rows, backend
+from ..backend import Rows, Tensor, Tensors, sparsity, stepping, storage
+from ..backend.base import Function
 from ..backend.keras_internals import keras_allows_xla
 from ..rules import Step
 from .buckets import WEIGHTS, Work
-from .kernels import Kernels, Tensors, look_up
+from .kernels import Common, Kernels, look_up
 from .memory import Memory
 
 
-class Calls:
-    """It keeps what it has compiled."""
+class Dispatcher:
+    """Compiles the kernels, keeps them and calls them."""
 
     def __init__(self, kernels: Kernels, memory: Memory) -> None:
         self._kernels, self._memory = kernels, memory
         self._may_fuse = kernels.settings.values["fuse"]
         self._has_xla = self._may_fuse and keras_allows_xla()
-        self._devices = list({backend.device_of(w) for w in memory.weights})
-        self._compiled: dict[Hashable, Any] = {}
-        self._replays: dict[Hashable, Any] = {}
+        self._devices = list({storage.device_of(w) for w in memory.weights})
+        self._compiled: dict[Hashable, Function] = {}
+        self._replays: dict[Step, dict[int, Function]] = {}
 
     def _compile(
-        self, function: Callable[..., Any], *static: Any, shapes: Hashable = None, fuse: bool = True
-    ) -> Any:
+        self, function: Function, *static: Any, shapes: Hashable = None, fuse: bool = True
+    ) -> Function:
         bound = functools.partial(function, *static)
-        if not backend.compiles:
+        if not stepping.compiles:
             # There is nothing to keep, and `torch.compile` may fail to trace the look-up.
-            return backend.in_place(bound)
+            return stepping.in_place(bound)
         key = (function, static, shapes, fuse)
         if key not in self._compiled:
-            self._compiled[key] = backend.in_place(bound, fuse and self._has_xla)
+            self._compiled[key] = stepping.in_place(bound, fuse and self._has_xla)
         return self._compiled[key]
 
-    def for_all(self, function: Callable[..., Any], *static: Any) -> Any:
-        """For all variables at once. XLA can't reach those on another device than its own."""
+    def for_all(self, function: Function, *static: Any) -> Function:
+        """Compile a function of all variables. It is fused only if they are on one device."""
 
         def run(*arguments: Any) -> Any:
-            with backend.on(self._devices[0] if is_on_one else None):
+            with storage.on(self._devices[0] if is_on_one else None):
                 return self._compile(function, *static, fuse=is_on_one)(*arguments)
 
         is_on_one = len(self._devices) == 1
         return run
 
-    def share(self, work: list[Work], common: Tensors) -> Tensors:
+    def share(self, work: list[Work], common: Common) -> Tensors:
         """Update the shared state, and return it."""
-        shared = {name: backend.handle(v) for name, v in self._memory.shared.items()}
+        shared = {name: storage.handle(v) for name, v in self._memory.shared.items()}
         inputs = [x.inputs() for x in work]
         share = self.for_all(self._kernels.share, tuple(x.traits for x in work))
         share(shared, [x.bucket.operands() for x in work], inputs, common)
-        return {name: backend.read(v) for name, v in shared.items()}
+        return {name: storage.read(v) for name, v in shared.items()}
 
-    def descend(self, step: Step, work: list[Work], common: Tensors) -> None:
+    def descend(self, step: Step, work: list[Work], common: Common) -> None:
         """A device's small variables share a call. A large one has its own, compiled per shape."""
-        if self._may_fuse and backend.can_replay():
+        if self._may_fuse and stepping.can_replay():
             return self._replay(step, work, common)
         large, small = [], defaultdict(list)
         for x in work:
-            if x.bucket.small and x.traits.plan is None:
+            if x.bucket.is_small and x.traits.plan is None:
                 small[x.bucket.device].append(x)
             else:
                 large.append([x])
@@ -68,52 +69,51 @@ class Calls:
             buckets, traits = [x.bucket for x in call], tuple(x.traits for x in call)
             # Matrix rules gain nothing from fusing, and XLA's `eigh` is many times slower. A linear
             # rule does too little to small variables to pay for a call into XLA.
-            fuse = traits[0].plan is None and not (self._kernels.rule.linear and buckets[0].small)
+            fuse = traits[0].plan is None and not (
+                self._kernels.rule.linear and buckets[0].is_small
+            )
             shapes = tuple(bucket.shape for bucket in buckets)
             descend = self._compile(
                 self._kernels.descend_all, step, traits, shapes=shapes, fuse=fuse
             )
             inputs = [x.inputs() for x in call]
-            with backend.on(buckets[0].device):
+            with storage.on(buckets[0].device):
                 results = descend([bucket.operands() for bucket in buckets], inputs, common)
             for bucket, result in zip(buckets, results, strict=True):
                 bucket.store(result)
 
-    def _replay(self, step: Step, work: list[Work], common: Tensors) -> None:
+    def _replay(self, step: Step, work: list[Work], common: Common) -> None:
         missed, depths = common["missed"].tolist(), self._memory.depths
         known, batches = self._replays.setdefault(step, {}), defaultdict(list)
         for x in work:
             position = x.bucket.positions[0]
-            replay = known.get(position) or known.setdefault(position, self._find(step, x))
+            replay = known.get(position) or known.setdefault(position, self._recording(step, x))
             x.given["missed"] = missed[position]
             if depths:
                 x.given["depth"] = depths[position]
             batches[replay].append((x.bucket.weights[0], x.bucket.state, x.given))
-        scalars = {name: common[name] for name in ("numbers", "updates", "rate", "shared")}
+        scalars = {k: x for k, x in common.items() if k in ("numbers", "updates", "rate", "shared")}
         for replay, batch in batches.items():
             replay(batch, scalars)
 
-    def _find(self, step: Step, work: Work) -> Any:
+    def _recording(self, step: Step, work: Work) -> Function:
         """Variables that take the same step share its recordings."""
         bucket, traits = work.bucket, work.traits
         by_rows = self._kernels.rule.elementwise and traits.plan is None and bool(bucket.shape)
-        w = backend.read(bucket.weights[0])
+        w = storage.read(bucket.weights[0])
         key = (step, traits, w.dtype, w.device, None if by_rows else bucket.shape)
         if key not in self._compiled:
             kernel = functools.partial(self._kernels.descend, step, traits)
             scalars = bucket.scalars if bucket.shape else set()
-            self._compiled[key] = backend.replay(kernel, WEIGHTS, scalars, by_rows)
+            self._compiled[key] = stepping.replay(kernel, WEIGHTS, scalars, by_rows)
         return self._compiled[key]
 
-    def descend_rows(self, work: Work, rows: Rows, common: Tensors) -> None:
+    def descend_rows(self, work: Work, rows: Rows, common: Common) -> None:
         """Not fused: XLA would compile again for each length of batch."""
         rule, operands = self._kernels.rule, work.bucket.operands()
         given = look_up(work.inputs(), common)
 
-        def descend(old: Tensors, g: Any) -> Tensors:
+        def descend(old: Tensors, g: Tensor) -> Tensors:
             return self._kernels.descend(rule.step, work.traits, old, given | {"g": g}, common)
 
-        if rows.slots is None:
-            backend.add_to_rows(descend, operands, rows)
-        else:
-            backend.update_rows(descend, operands, rows)
+        sparsity.update_rows(descend, operands, rows)

@@ -1,4 +1,4 @@
-"""Keras's optimizers that hold others, with what an inner optimizer can't mend."""
+"""kopt's versions of the Keras optimizers that hold others, and finding those that they hold."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,9 +7,10 @@ import keras
 import numpy as np
 from keras import ops
 
-from .backend import Tensor, Variable, backend
-from .backend import keras_internals as internals
-from .optimizer import Optimizer
+from ..backend import Tensor, Variable, replicas, stepping
+from ..backend import keras_internals as internals
+from ..engine.gradients import all_finite
+from ..optimizer import Optimizer
 
 
 def inner_optimizer(optimizer: Any) -> Any:
@@ -32,7 +33,7 @@ def within(optimizer: Any, variables: Sequence[Variable] = ()) -> list[Optimizer
 
 
 def optimizers_of(model: keras.Model) -> list[Optimizer]:
-    """Those in any of its attributes, since a model such as a GAN has several."""
+    """The kopt optimizers in any of its attributes, since a model such as a GAN has several."""
     held = [x for x in vars(model).values() if isinstance(x, keras.optimizers.Optimizer)]
     is_routed = any(hasattr(inner_optimizer(x), "optimizers") for x in held)
     variables = model.trainable_variables if is_routed else ()
@@ -40,13 +41,13 @@ def optimizers_of(model: keras.Model) -> list[Optimizer]:
 
 
 class _Wrapper(keras.optimizers.Optimizer):
-    """It saves only its own variables. Keras's also saves the inner ones by position, and then
-    loads nothing where they are laid out otherwise, as on another backend."""
+    """Saves only its own variables. Keras's also saves the inner ones, by position, and so fails
+    to load where those are laid out differently, as on another backend."""
 
-    def bind(self, model: keras.Model) -> None:
+    def bind(self, model: keras.Model, inputs: Any = None) -> None:
         """Tell the inner optimizers which `model` their variables belong to."""
         for optimizer in within(self):
-            optimizer.bind(model)
+            optimizer.bind(model, inputs)
 
     def reset(self) -> None:
         """Forget all state and the step count, as if new."""
@@ -81,16 +82,13 @@ class LossScaleOptimizer(_Wrapper, keras.optimizers.LossScaleOptimizer):
 
     def __init__(self, inner_optimizer: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(inner_optimizer, *args, **kwargs)
-        self._show_inner_settings()
-
-    def _show_inner_settings(self) -> None:
-        # Keras's constructor leaves `weight_decay` and the like here, which would hide them.
+        # Keras's constructor sets `weight_decay` and the like, which would hide the inner's.
         for name in self._inner_fields() - {"use_ema", "gradient_accumulation_steps"}:
             self.__dict__.pop(name, None)
 
     def build(self, var_list: Sequence[Variable]) -> None:
         if not self.built:
-            with backend.eagerly():
+            with stepping.eagerly():
                 super().build(var_list)
                 _Wrapper.load_own_variables(self, self.__dict__.pop("_loaded", {}))
 
@@ -113,12 +111,12 @@ class LossScaleOptimizer(_Wrapper, keras.optimizers.LossScaleOptimizer):
             self.__dict__["_loaded"] = own
 
     def check_finite(self, grads: Sequence[Tensor]) -> Tensor:
-        overflows = 1 - ops.cast(backend.all_finite(grads), "float32")
-        return ops.equal(backend.sum_over_replicas(overflows), 0)
+        overflows = 1 - ops.cast(all_finite(grads), "float32")
+        return ops.equal(replicas.sum_over_replicas(overflows), 0)
 
     def _inner_fields(self) -> set[str]:
-        settings = getattr(vars(self).get("inner_optimizer"), "_settings", None)
-        return set(settings.fields if settings else ())
+        inner = vars(self).get("inner_optimizer")
+        return set(inner.settings.fields if isinstance(inner, Optimizer) else ())
 
     def __getattr__(self, name: str) -> Any:
         if name not in self._inner_fields() | {"summary", "skipped_steps", "routing"}:
@@ -137,12 +135,20 @@ class MultiOptimizer(_Wrapper, keras.optimizers.MultiOptimizer):
     """Keras's, for one that holds kopt optimizers."""
 
 
-def take_over(optimizer: Any) -> bool:
-    """Make Keras's wrappers kopt's, in place, since the user may hold them. True if it is one."""
-    inner = inner_optimizer(optimizer)
-    if type(inner) is keras.optimizers.MultiOptimizer:
-        inner.__class__ = MultiOptimizer
+def with_kopts_wrappers(optimizer: keras.Optimizer) -> keras.Optimizer:
+    """The same inner optimizers, in kopt's wrappers instead of Keras's."""
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        optimizer.inner_optimizer = with_kopts_wrappers(optimizer.inner_optimizer)
+    ours: keras.Optimizer
     if type(optimizer) is keras.optimizers.LossScaleOptimizer:
-        optimizer.__class__ = LossScaleOptimizer
-        optimizer._show_inner_settings()
-    return isinstance(optimizer, _Wrapper)
+        scaling = optimizer.initial_scale, optimizer.dynamic_growth_steps
+        ours = LossScaleOptimizer(optimizer.inner_optimizer, *scaling, name=optimizer.name)
+    elif type(optimizer) is keras.optimizers.MultiOptimizer:
+        routes = internals.optimizer_map(optimizer)
+        ours = MultiOptimizer(routes, optimizer.loss_scale_factor, optimizer.name)
+    else:
+        return optimizer
+    if optimizer.built:
+        ours.build(internals.trained_by(optimizer))
+        ours.set_weights(optimizer.variables)
+    return ours

@@ -1,4 +1,4 @@
-"""Validating and saving a Schedule-Free model at its averaged weights."""
+"""The callbacks that kopt adds to `fit`: for the rate, and for averaged weights."""
 
 import collections
 import itertools
@@ -7,15 +7,66 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 from keras import ops
 
-from .backend import backend
-from .backend.keras_internals import all_layers, saves_after_batch, trained_by
+from ..backend import stepping, tracing
+from ..backend.keras_internals import all_layers, saves_after_batch, trained_by
+from ..optimizer import Optimizer
+from .inputs import input_batches
 from .options import refreshes_batch_norm
 from .wrappers import optimizers_of, parts_of
 
 _ENOUGH_EXAMPLES = 1600
+
+
+class RateKeeper(keras.callbacks.Callback):
+    """Fits schedules to this `fit`, and warns of a rate that stays at 0."""
+
+    def __init__(self, optimizers: list[Optimizer]) -> None:
+        super().__init__()
+        self._optimizers, self._is_first_batch = optimizers, False
+        self._began_at_zero: list[Optimizer] = []
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        # At every epoch, since only then is it known where `BackupAndRestore` resumes.
+        self._is_first_batch, batches = True, self.params.get("steps") or 0
+        for optimizer in self._optimizers:
+            optimizer.rate.fit_to(epoch * batches, self.params.get("epochs", 0) * batches)
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        # By now, other callbacks have set the epoch's rate.
+        if self._is_first_batch:
+            self._is_first_batch = False
+            self._began_at_zero = [x for x in self._optimizers if _rate_is_zero(x, ahead=1)]
+            for optimizer in self._began_at_zero:
+                if optimizer.rate.is_scheduled:
+                    _warn_of_zero_rate(optimizer)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        for optimizer in self._optimizers:
+            # Another callback may move a number through 0, so it must be 0 at both ends.
+            is_suspect = optimizer.rate.is_scheduled or optimizer in self._began_at_zero
+            if is_suspect and _rate_is_zero(optimizer, ahead=-1):
+                _warn_of_zero_rate(optimizer)
+
+
+def _rate_is_zero(optimizer: Optimizer, ahead: int) -> bool:
+    """A schedule must be 0 for two updates in a row, since a warm-up may start at 0."""
+    if not optimizer.rate.is_scheduled:
+        return optimizer.rate.as_typed() == 0
+    update = int(ops.convert_to_numpy(optimizer.iterations)) + ahead
+    return update > 0 and all(float(optimizer.rate.at(x)) == 0 for x in (update, update - 1))
+
+
+def _warn_of_zero_rate(optimizer: Optimizer) -> None:
+    advice = "Set `optimizer.learning_rate` to train."
+    if optimizer.rate.is_scheduled:
+        advice = (
+            "If its schedule has ended, call `optimizer.reset()` to start it again, or use one "
+            "from `kopt.schedules`, which fit themselves to each `fit`."
+        )
+    name = type(optimizer).__name__
+    warnings.warn(f"{name} is training at a learning rate of 0. {advice}", stacklevel=1)
 
 
 def batch_norm_layers(model: keras.Model) -> list[keras.layers.BatchNormalization]:
@@ -24,7 +75,7 @@ def batch_norm_layers(model: keras.Model) -> list[keras.layers.BatchNormalizatio
 
 
 def has_batch_norm(model: keras.Model) -> bool:
-    return bool(batch_norm_layers(model) or backend.native_norms(all_layers(model)))
+    return bool(batch_norm_layers(model) or tracing.native_norms(all_layers(model)))
 
 
 def needs_averaged_weights(model: keras.Model) -> bool:
@@ -33,7 +84,7 @@ def needs_averaged_weights(model: keras.Model) -> bool:
     return keeps_average or refreshes_batch_norm(model.optimizer)
 
 
-@backend.unrecorded
+@stepping.unrecorded
 def refresh_batch_norm(
     model: keras.Model, batches: Iterable[Any], forward: Callable[[Any], Any] | None = None
 ) -> None:
@@ -56,7 +107,7 @@ def refresh_batch_norm(
     try:
         for layer in layers:
             layer.momentum = 0.0
-        with backend.averaging(backend.native_norms(all_layers(model))):
+        with tracing.averaging(tracing.native_norms(all_layers(model))):
             for x in batches:
                 forward(x) if forward else model(x, training=True)
                 seen.append([ops.copy(v.value) for v in statistics])
@@ -77,6 +128,9 @@ class AveragedWeights(keras.callbacks.Callback):
     Validation, checkpoints and early stopping then see the weights that you will use. `fit` adds
     this callback by itself. Pass your own only to measure batch normalization on other inputs.
 
+    Attributes:
+        forward: Replaces `model(x, training=True)` for those measurements.
+
     Args:
         inputs: Inputs for batch normalization, whose statistics were gathered at the training
             weights. Arrays, or a dataset of batches. By default, those that `fit` trains on.
@@ -89,10 +143,13 @@ class AveragedWeights(keras.callbacks.Callback):
         self.inputs, self.batch_size, self.batches = inputs, batch_size, batches
         self._training, self._share, self._enough = False, 1.0, float("inf")
         self._savers: list[keras.callbacks.Callback] = []
-        self._forward: Callable[[Any], Any] | None = None
+        self.forward: Callable[[Any], Any] | None = None
 
-    def _join(self, arguments: dict[str, Any], others: Sequence[keras.callbacks.Callback]) -> None:
-        """Learn from the arguments of `fit`. A generator among them is replaced, to listen in."""
+    def attach(self, arguments: dict[str, Any], others: Sequence[keras.callbacks.Callback]) -> None:
+        """Take the inputs from the `arguments` of `fit`, which calls this by itself.
+
+        A generator among them is replaced by one that remembers its latest batches.
+        """
         self._savers = [x for x in others if getattr(x, "save_freq", "epoch") != "epoch"]
         # Otherwise Keras would wait for each batch to end before it starts the next.
         self.async_safe = not self._savers
@@ -115,48 +172,35 @@ class AveragedWeights(keras.callbacks.Callback):
             yield batch
 
     def _input_batches(self) -> Iterator[Any]:
-        is_nested = isinstance(self.inputs, dict | list | tuple)
-        arrays = keras.tree.flatten(self.inputs) if is_nested else [self.inputs]
-        if hasattr(arrays[0], "shape"):
-            # Strided, so that each batch spans the data even if that is sorted.
-            rows = int(arrays[0].shape[0] * self._share)
-            stride = max(1, rows // self.batch_size)
-            cuts = ([x[first:rows:stride] for x in arrays] for first in range(stride))
-            batches = (
-                keras.tree.pack_sequence_as(self.inputs, x) if is_nested else x[0] for x in cuts
-            )
-        else:
-            # A generator's batches may be arriving in another thread.
-            source = (
-                self.inputs.copy() if isinstance(self.inputs, collections.deque) else self.inputs
-            )
-            batches = (keras.utils.unpack_x_y_sample_weight(batch)[0] for batch in source)
-        examples = 0
+        # A generator's batches may be arriving in another thread.
+        data = self.inputs.copy() if isinstance(self.inputs, collections.deque) else self.inputs
+        batches, examples = input_batches(data, self.batch_size, self._share), 0
         for batch in itertools.islice(batches, self.batches):
-            yield keras.tree.map_structure(_as_input, batch)
+            yield batch
             if (examples := examples + keras.tree.flatten(batch)[0].shape[0]) >= self._enough:
                 return
 
-    def _swap(self, averaged: bool) -> None:
-        self._training = not averaged
+    def swap(self, averaged: bool) -> None:
+        """Move the model to its averaged or its training weights."""
         trainable = {id(v) for v in self.model.trainable_variables}
         for optimizer in optimizers_of(self.model):
             optimizer.swap_weights(
                 averaged, [v for v in trained_by(optimizer) if id(v) in trainable]
             )
 
-    def _leave_training(self) -> None:
-        if not self._training:
-            return
-        self._swap(averaged=True)
-        self._refresh()
+    def leave_training(self) -> None:
+        """Move to the averaged weights, and measure batch normalization for them."""
+        if self._training:
+            self._training = False
+            self.swap(averaged=True)
+            self._refresh()
 
     def _refresh(self) -> None:
         if not has_batch_norm(self.model):
             return
         try:
-            self._forward = self._forward or backend.training_pass(self.model)
-            refresh_batch_norm(self.model, self._input_batches(), self._forward)
+            self.forward = self.forward or tracing.training_pass(self.model)
+            refresh_batch_norm(self.model, self._input_batches(), self.forward)
         except Exception as error:
             # A model with its own `train_step` may not be callable on what `fit` is given.
             warnings.warn(
@@ -167,31 +211,25 @@ class AveragedWeights(keras.callbacks.Callback):
             )
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._swap(averaged=False)
+        self._training = True
+        self.swap(averaged=False)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if not self._training:
-            self._swap(averaged=False)
+            self._training = True
+            self.swap(averaged=False)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if any(saves_after_batch(saver, batch) for saver in self._savers):
-            self._leave_training()
+            self.leave_training()
 
     def on_test_begin(self, logs: Any = None) -> None:
-        self._leave_training()
+        self.leave_training()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._leave_training()
+        self.leave_training()
 
     def on_train_end(self, logs: Any = None) -> None:
         # Only now has `fit` put the running average of `use_ema` into the model.
         if self.model.optimizer and any(x.use_ema for x in parts_of(self.model.optimizer)):
             self._refresh()
-
-
-def _as_input(x: Any) -> Any:
-    """A DataFrame, or another framework's tensor, as `fit` would hand it to the model."""
-    if x is None or ops.is_tensor(x):
-        return x
-    x = np.asarray(x.toarray() if hasattr(x, "toarray") else x)
-    return ops.convert_to_tensor(x, keras.config.floatx() if x.dtype.kind == "f" else None)

@@ -3,12 +3,10 @@
 import functools
 import re
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
-
-def parse_patterns(value: Any) -> tuple[str | int, ...]:
-    entries = (value,) if isinstance(value, str) else tuple(value or ())
-    return tuple(e if isinstance(e, int) else re.compile(e).pattern for e in entries)
+from ..rules.fields import Field, parse_patterns
 
 
 class Group:
@@ -27,9 +25,9 @@ class Group:
 
     patterns: tuple[str | int, ...]
     settings: dict[str, Any]
-    _users: "weakref.WeakSet[Any]"
+    subscribers: "weakref.WeakSet[Any]"  # The `Settings` to refresh after a change.
 
-    def __init__(self, patterns: Any, **settings: Any) -> None:
+    def __init__(self, patterns: str | Iterable[str | int], **settings: Any) -> None:
         try:
             parsed = parse_patterns(patterns)
         except (TypeError, re.error):
@@ -39,7 +37,7 @@ class Group:
                 "A group needs one or more names or regular expressions. "
                 f"Received: patterns={patterns!r}"
             )
-        vars(self).update(patterns=parsed, settings=settings, _users=weakref.WeakSet())
+        vars(self).update(patterns=parsed, settings=settings, subscribers=weakref.WeakSet())
 
     def __getattr__(self, name: str) -> Any:
         if name not in vars(self).get("settings", ()):
@@ -58,8 +56,8 @@ class Group:
 
     def _change_to(self, settings: dict[str, Any]) -> None:
         vars(self)["settings"] = settings
-        for user in self._users:
-            user.refresh()
+        for subscriber in self.subscribers:
+            subscriber.refresh()
 
     def get_config(self) -> dict[str, Any]:
         return {"patterns": list(self.patterns), **self.settings}
@@ -71,3 +69,13 @@ class Group:
         patterns = self.patterns[0] if len(self.patterns) == 1 else list(self.patterns)
         settings = "".join(f", {name}={value!r}" for name, value in self.settings.items())
         return f"kopt.Group({patterns!r}{settings})"
+
+
+def group_list() -> Field:
+    """Declare a list of groups, or of their configs."""
+
+    def parse(value: Any) -> tuple[Group, ...]:
+        entries = (value,) if isinstance(value, Group) else value or ()
+        return tuple(x if isinstance(x, Group) else Group(**x) for x in entries)
+
+    return Field((), "Groups", "a list of `kopt.Group`", parse)

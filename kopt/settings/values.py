@@ -4,39 +4,45 @@ import difflib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from .fields import Field, Stage, number
+from ..rules.fields import Field, Stage, Values, number
 from .groups import Group
 
 _CLIPS = ("clipnorm", "clipvalue", "global_clipnorm")
 _RATE_SCALE: Field = number(1.0)
 
 Membership = tuple[int, ...]
-"""The places in `groups` of those that a variable is in."""
+"""The groups that a variable is in, as indices into `groups`."""
+Check = Callable[[Values], None]
+
+
+def _check_clipping(values: Values) -> None:
+    clips = {name: values[name] for name in _CLIPS if values[name] is not None}
+    if len(clips) > 1:
+        raise ValueError(f"Only one kind of clipping can be set. Received: {clips}")
 
 
 class Settings:
     """The values of an optimizer's fields.
 
-    A compiled step can't change its structure. So from its stage on, a field's structural part is
-    fixed: a switch's value, and whether a number is on. A change to that is refused, never ignored.
+    A compiled step can't change its structure. So once a field's stage is reached, a switch keeps
+    its value, and a number that is off stays off. Such a change is refused, never ignored.
 
     Attributes:
-        cohorts: The settings of the variables that are in the same groups. Those in none have
-            these very settings.
+        cohorts: The settings for each combination of groups that some variable is in.
+        stages: Those that the optimizer has reached.
     """
 
-    def __init__(self, fields: Mapping[str, Field], given: Mapping[str, Any]) -> None:
-        self.objection: Callable[[Mapping[str, Any]], str | None] = lambda _: None
-        self.fields = dict(fields)
+    def __init__(self, fields: Mapping[str, Field], given: Values, check: Check) -> None:
+        self.fields, self._check = dict(fields), check
         self.values: dict[str, Any] = {}
         self.on_change: Callable[[], None] = lambda: None
         self.cohorts: dict[Membership, Settings] = {}
-        self.typed_rate: Any = None
+        self.stages: set[Stage] = set()
         self._fixed: dict[str, bool] = {}
-        self._stages: set[Stage] = set()
         defaults = {name: field.default for name, field in fields.items()}
         for name, value in (defaults | dict(given)).items():
-            self._take(name, value)
+            self.values[name] = self._field(name).check(name, value)
+        _check_clipping(self.values)
         self.refresh()
 
     def set(self, name: str, value: Any) -> None:
@@ -49,18 +55,18 @@ class Settings:
             self.refresh()
             raise
 
+    def extend(self, name: str, patterns: Any) -> None:
+        """Add to a list of patterns."""
+        self.set(name, self.values[name] + self.fields[name].check(name, patterns))
+
     def _take(self, name: str, value: Any) -> None:
         value = self._field(name).check(name, value)
         if name in self.values and value == self.values[name]:
             return
         if name in self._fixed:
             self._refuse_new_structure(name, value)
-        limits = {key: (self.values | {name: value}).get(key) for key in _CLIPS}
-        clips = {key: limit for key, limit in limits.items() if limit is not None}
-        if len(clips) > 1:
-            raise ValueError(f"Only one kind of clipping can be set. Received: {clips}")
-        if reason := self.objection(self.values | {name: value}):
-            raise ValueError(reason)
+        _check_clipping(self.values | {name: value})
+        self._check(self.values | {name: value})
         self.values[name] = value
 
     def _field(self, name: str, *others: str) -> Field:
@@ -85,10 +91,14 @@ class Settings:
     def groups(self) -> tuple[Group, ...]:
         return self.values.get("groups", ())
 
+    @property
+    def batches_per_update(self) -> int:
+        return self.values["gradient_accumulation_steps"] or 1
+
     def refresh(self) -> None:
-        """Check the groups, and pass on whatever has changed here or in them."""
+        """Check the groups, and pass every value on to the cohorts and the compiled step."""
         for group in self.groups:
-            group._users.add(self)
+            group.subscribers.add(self)
             for name, value in group.settings.items():
                 group.settings[name] = self._field_for_group(name).check(name, value)
         for membership, cohort in self.cohorts.items():
@@ -117,11 +127,10 @@ class Settings:
         cohorts = {}
         for membership in sorted(filter(None, {*memberships})):
             fields = self.fields | {"rate_scale": _RATE_SCALE}
-            cohort = cohorts[membership] = Settings(fields, self._values_within(membership))
-            cohort.objection = self.objection
-            if reason := self.objection(cohort.values):
-                raise ValueError(reason)
-            for stage in self._stages:
+            cohort = Settings(fields, self._values_within(membership), self._check)
+            self._check(cohort.values)
+            cohorts[membership] = cohort
+            for stage in self.stages:
                 cohort.reach(stage)
         self.cohorts = cohorts
 
@@ -133,8 +142,8 @@ class Settings:
             self._fixed.setdefault(name, self.fields[name].is_on(self.values[name]))
 
     def reach(self, stage: Stage) -> None:
-        if stage not in self._stages:
-            self._stages.add(stage)
+        if stage not in self.stages:
+            self.stages.add(stage)
             self.fix(*(name for name, field in self.fields.items() if field.fixed_at == stage))
             for cohort in self.cohorts.values():
                 cohort.reach(stage)
@@ -146,15 +155,12 @@ class Settings:
         return self.fields[name].is_on(self.values[name])
 
     def is_on_anywhere(self, name: str) -> bool:
-        """The same, here or in any group."""
+        """Whether it is on here or in any group."""
         return self.is_on(name) or any(x.is_on(name) for x in self.cohorts.values())
 
     def is_read(self, name: str) -> bool:
         """Whether a rule gets this number as a tensor, and not as None."""
         return self.is_on(name) or self.fields[name].fixed_at == "never"
-
-    def patterns(self) -> dict[str, tuple[str | int, ...]]:
-        return {name: self.values[name] for name, field in self.fields.items() if field.is_patterns}
 
     def numbers(self) -> dict[str, float]:
         """Every hyperparameter, as a compiled step reads it."""

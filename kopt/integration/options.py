@@ -1,4 +1,4 @@
-"""Giving any Keras optimizer, in one expression, what its constructor doesn't take."""
+"""Options for any Keras optimizer, beyond those of its constructor."""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar

@@ -1,27 +1,30 @@
 """The table that `optimizer.summary()` prints."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
-from .backend import Variable, dtype_of
-from .backend.keras_internals import identity
-from .engine.memory import Memory
-from .model.selection import path_of
-from .settings import Settings
+import numpy as np
 
-_BYTES = {"int8": 1, "uint8": 1, "bool": 1, "bfloat16": 2, "float16": 2, "float64": 8, "int64": 8}
-Describe = Callable[[Hashable, Mapping[str, Any]], tuple[str, float, Any]]
+from ..backend import Variable, dtype_of
+from ..backend.keras_internals import identity
+from ..engine.buckets import Pack
+from ..engine.memory import Memory
+from ..model.selection import path_of
+from ..rules.fields import Values
+from ..settings.rate import Rate
+from ..settings.values import Settings
+
+Description = tuple[str, float, float | None]
+Describe = Callable[[Hashable, Values], Description]
 
 
 def table(
     memory: Memory,
     settings: Settings,
     describe: Describe,
-    rate: float | None,
+    rate: Rate,
     only: Sequence[Variable] | None,
 ) -> str:
-    """`rate` is None under a schedule, and each variable's is then shown as a factor on that."""
     shown = {*map(identity, memory.weights if only is None else only)}
     rows, total = [["Variable", "Shape", "Rule", "Rate", "Decay", "State"]], 0
     for position, (weight, traits) in enumerate(zip(memory.weights, memory.traits, strict=True)):
@@ -39,7 +42,9 @@ def table(
                 path_of(weight),
                 "x".join(map(str, weight.shape)) or "scalar",
                 name,
-                f"{scale:.3g} x schedule" if rate is None else f"{scale * rate:.3g}",
+                f"{scale:.3g} x schedule"
+                if rate.is_scheduled
+                else f"{scale * rate.as_typed():.3g}",
                 f"{decay if decay and traits.decays else 0:.3g}",
                 f"{_readable(size)} {' and '.join(dtypes)}".strip(),
             ]
@@ -50,14 +55,14 @@ def table(
 
 
 def _state_of(memory: Memory, position: int) -> tuple[int, list[str]]:
-    """Its size in bytes, and the dtypes of what there is for each weight."""
+    """The size in bytes of one variable's state, and its dtypes without those of int8's scales."""
     size, dtypes, count = 0, set(), math.prod(memory.shapes[position])
     bucket = memory.bucket_of.get(position)
     for name, variable in ((bucket.state if bucket else {}) | memory.extras[position]).items():
         numbers = math.prod(variable.shape)
-        if bucket and bucket.packed and name in bucket.state:
+        if isinstance(bucket, Pack) and name in bucket.state:
             numbers = 1 if name in bucket.scalars else count
-        size += numbers * _BYTES.get(dtype_of(variable), 4)
+        size += numbers * np.dtype(dtype_of(variable)).itemsize
         if dtype_of(variable) != "uint8":
             dtypes.add(dtype_of(variable))
     return size, sorted(dtypes)

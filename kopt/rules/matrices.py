@@ -1,14 +1,12 @@
 """Reading a Keras kernel as the matrix that maps a layer's inputs to its outputs."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 from keras import ops
 
-from .backend import Tensor, Variable, backend, dtype_of
-from .model.roles import Role, cannot_tell
-from .rules import ratio
+from ..backend import Tensor, arithmetic, dtype_of
+from . import ratio
 
 
 @dataclass(frozen=True)
@@ -33,24 +31,13 @@ def _permute(x: Tensor, order: tuple[int, ...]) -> Tensor:
     return x if list(order) == sorted(order) else ops.transpose(x, order)
 
 
-def as_matrix(variable: Variable, role: Role) -> Matrix | None:
-    """None for biases, norms and whatever is just a vector."""
-    if role.input_axes is None:
-        raise cannot_tell(variable, "the input axes")
-    outputs = [axis for axis in range(len(variable.shape)) if axis not in role.input_axes]
-    rows, columns = (
-        math.prod(variable.shape[i] for i in axes) for axes in (role.input_axes, outputs)
-    )
-    return Matrix((rows, columns), (*role.input_axes, *outputs)) if min(rows, columns) > 1 else None
-
-
 def transpose(x: Tensor) -> Tensor:
     return ops.swapaxes(x, -1, -2)
 
 
 def gram(x: Tensor, axis: int) -> Tensor:
     """X Xᵀ for axis 0, and Xᵀ X for axis 1."""
-    return backend.matmul(x, transpose(x)) if axis == 0 else backend.matmul(transpose(x), x)
+    return arithmetic.matmul(x, transpose(x)) if axis == 0 else arithmetic.matmul(transpose(x), x)
 
 
 def unit_scale(x: Tensor) -> Tensor:

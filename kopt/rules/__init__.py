@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from keras import ops
 
-from .backend import Tensor, Variable
+from ..backend import Tensor, Variable
 
 
 class State(dict[str, Tensor]):
@@ -31,6 +31,7 @@ class Hyperparameters:
         weight_decay: The decay of this variable; 0 if it is excluded.
         decays: Whether this variable takes weight decay at all.
         t: The number of this update of this variable, from 1.
+        integer_t: The same as an int32.
         plan: What the optimizer's `plan` chose for this variable.
         shared: The state that belongs to all variables together.
 
@@ -44,7 +45,7 @@ class Hyperparameters:
     ):
         for name, value in numbers.items():
             setattr(self, name, value)
-        self._count = count
+        self.integer_t = count
         self.plan: Any = plan
         self.decays = decays
         self.shared = shared
@@ -54,7 +55,7 @@ class Hyperparameters:
 
     def every(self, period: Tensor, after: int = 0) -> Tensor:
         """Whether t - after is a multiple of the period."""
-        return ops.equal((self._count - after) % ops.cast(period, "int32"), 0)
+        return ops.equal((self.integer_t - after) % ops.cast(period, "int32"), 0)
 
 
 Step: TypeAlias = Callable[[Tensor, Tensor, State, Hyperparameters], Update]
@@ -67,8 +68,8 @@ class Rule:
     A wrapper is a function from a rule to a rule. It replaces what it changes, and keeps the rest.
 
     Attributes:
-        linear: Whether the step is the gradient times a number, so that the steps of a repeated
-            row add up.
+        linear: Whether the step is the gradient times a number. Then a sparse gradient's
+            repeated rows needn't be summed first.
     """
 
     init: Callable[[Tensor, Hyperparameters], State]
@@ -81,12 +82,19 @@ class Rule:
     to_average: Step
     to_training: Step
     elementwise: bool
+    packable: bool
     rests_without_gradient: bool
     applies_weight_decay: bool
     keeps_average: bool
     precise_state: Collection[str]
     lazy: bool
     linear: bool = False
+
+    @classmethod
+    def of(cls, optimizer: Any, lazy: bool) -> "Rule":
+        """From the optimizer's members of the same names. Its `rule` is the `step`."""
+        names = cls.__annotations__.keys() - {"step", "lazy", "linear"}
+        return cls(step=optimizer.rule, lazy=lazy, **{x: getattr(optimizer, x) for x in names})
 
 
 def decayed(rule: Rule) -> Rule:
@@ -121,7 +129,7 @@ def nesterov_average(g: Tensor, m: Tensor, beta: Tensor, t: Tensor) -> Tensor:
 
 
 def ratio(x: Tensor, y: Tensor, floor: Tensor = None) -> Tensor:
-    """x / y, and 0 where y is 0. While a `floor` under y is positive, that needs no checking."""
+    """x / y, and 0 where y is 0. If y has a positive `floor`, PyTorch skips the check."""
     is_zero = ops.equal(y, 0) if floor is None else ops.equal(floor, 0) & ops.equal(y, 0)
     return ops.where(is_zero, ops.zeros_like(x), x / y)
 

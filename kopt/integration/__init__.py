@@ -1,0 +1,1 @@
+"""Where kopt meets `compile` and `fit`: the wrap, callbacks, loss scaling and `with_options`."""

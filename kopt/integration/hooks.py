@@ -1,0 +1,147 @@
+"""Telling kopt's optimizers about their model and their training.
+
+Keras has no hook for that, so importing kopt wraps `compile`, `fit` and `train_on_batch`. The
+wrappers change nothing for a model unless its optimizer is kopt's or has kopt's options.
+"""
+
+import collections
+import contextlib
+import copy
+import functools
+import inspect
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+
+from ..backend import keras_internals as internals
+from ..optimizer import Optimizer
+from . import wrappers
+from .callbacks import AveragedWeights, RateKeeper, needs_averaged_weights
+from .inputs import input_batches
+from .options import refreshes_batch_norm
+
+Method = Callable[..., Any]
+_defaults: "weakref.WeakSet[keras.Optimizer]" = weakref.WeakSet()
+
+
+def chosen_optimizer(model: keras.Model) -> keras.Optimizer | None:
+    """None if `compile` was given no optimizer, and used Keras's default."""
+    return None if model.optimizer in _defaults else model.optimizer
+
+
+def _bind(model: keras.Model) -> list[Optimizer]:
+    optimizers = wrappers.optimizers_of(model)
+    for optimizer in optimizers:
+        optimizer.bind(model)
+    return optimizers
+
+
+@contextlib.contextmanager
+def _offering(optimizers: list[Optimizer], data: Any) -> Iterator[None]:
+    """Let the optimizers look at one batch while they are built, unless `bind` gave them one."""
+    bindings = [x.binding for x in optimizers if not x.built and x.binding.example is None]
+    for binding in bindings:
+        binding.example = lambda: next(input_batches(data, batch_size=2))
+    try:
+        yield
+    finally:
+        for binding in bindings:
+            binding.example = None
+
+
+def _wrap_compile(original: Method) -> Method:
+    @functools.wraps(original)
+    def compile(model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+        result = original(model, *args, **kwargs)
+        given = model.optimizer
+        _defaults.difference_update([given] if given else [])
+        if not args and "optimizer" not in kwargs:
+            _defaults.add(given)
+        if _bind(model) and wrappers.within(given, model.trainable_variables):
+            ours = wrappers.with_kopts_wrappers(given)
+            vars(model).update({name: ours for name, x in vars(model).items() if x is given})
+            # Keras would save the optimizer without the wrapper that `compile` gave it.
+            internals.record_optimizer(model, ours)
+        return result
+
+    return compile
+
+
+def _callbacks(arguments: dict[str, Any], optimizers: list[Optimizer]) -> Any:
+    """kopt's callbacks and then the user's, so that all of those see the averaged weights."""
+    given: Any = arguments.get("callbacks")
+    is_list = isinstance(given, keras.callbacks.CallbackList)
+    theirs = given.callbacks if is_list else keras.tree.flatten(given or [])
+    ours: list[keras.callbacks.Callback] = [RateKeeper(optimizers)]
+    if needs_averaged_weights(arguments["self"]):
+        own = [x for x in theirs if isinstance(x, AveragedWeights)]
+        theirs = [x for x in theirs if x not in own]
+        ours.append(copy.copy(own[0]) if own else AveragedWeights())
+        ours[-1].attach(arguments, theirs)
+    if not is_list:
+        return ours + theirs
+    for callback in ours:
+        callback.set_model(arguments["self"])
+        callback.set_params(given.params or {})
+    extended = copy.copy(given)
+    extended.callbacks = ours + theirs
+    return extended
+
+
+def _wrap_fit(original: Method) -> Method:
+    @functools.wraps(original)
+    def fit(model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+        optimizers = _bind(model)
+        is_ours = optimizers or refreshes_batch_norm(getattr(model, "optimizer", None))
+        # With MLflow's autolog in between, this wrapper may be called by another copy of itself.
+        if not is_ours or any(x.rate.is_in_fit for x in optimizers):
+            return original(model, *args, **kwargs)
+        call = inspect.signature(original).bind(model, *args, **kwargs)
+        data = call.arguments.get("x")
+        if inspect.isgenerator(data):
+            # A generator can't be read twice, so its first batch is put back.
+            rest, data = data, collections.deque(itertools.islice(data, 1))
+            call.arguments["x"] = (batch for batch in itertools.chain(data, rest))
+        callbacks = call.arguments["callbacks"] = _callbacks(call.arguments, optimizers)
+        try:
+            for optimizer in optimizers:
+                optimizer.rate.is_in_fit = True
+                optimizer.settings.refresh()
+            with _offering(optimizers, data):
+                return original(*call.args, **call.kwargs)
+        except KeyboardInterrupt:
+            # After Ctrl-C, the user will want the averaged weights.
+            for callback in getattr(callbacks, "callbacks", callbacks):
+                if isinstance(callback, AveragedWeights):
+                    callback.leave_training()
+            raise
+        finally:
+            for optimizer in optimizers:
+                optimizer.rate.is_in_fit = False
+
+    return fit
+
+
+def _wrap_train_on_batch(original: Method) -> Method:
+    @functools.wraps(original)
+    def train_on_batch(model: keras.Model, x: Any, *args: Any, **kwargs: Any) -> Any:
+        optimizers = wrappers.optimizers_of(model)
+        for optimizer in optimizers:
+            # `apply` checks this too, but doesn't run again if `fit` has compiled the step.
+            optimizer.rate.require_length()
+        with _offering(optimizers, x):
+            return original(model, x, *args, **kwargs)
+
+    return train_on_batch
+
+
+def install() -> None:
+    """Each method is wrapped where it is defined, so that Keras doesn't take it for overridden."""
+    wraps = {"compile": _wrap_compile, "fit": _wrap_fit, "train_on_batch": _wrap_train_on_batch}
+    for name, wrap in wraps.items():
+        for owner in keras.Model.__mro__:
+            if name in vars(owner) and owner.__module__.startswith("keras."):
+                setattr(owner, name, wrap(vars(owner)[name]))
