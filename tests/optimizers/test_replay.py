@@ -1,14 +1,18 @@
 """On PyTorch, a recorded kernel gives what the rule gives op by op."""
 
+import math
+from unittest import mock
+
 import keras
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from keras import ops
-from support.catalogue import BACKEND
+from support.catalogue import BACKEND, NAMES, make
 
 import kopt
+from kopt.engine.buckets import WEIGHTS
 from kopt.rules import State, lerp, over_root, zeros
 from kopt.testing import harness
 
@@ -33,15 +37,39 @@ OPERATIONS = [
 ]
 
 
-def run(optimizer, mode, shapes=((4, 4), (3, 3), (4, 4)), steps=3):
+def run(optimizer, mode, shapes=((4, 4), (3, 3), (4, 4)), steps=3, is_recordable=True):
+    """It also checks who did the work, since a fallback to the rule would give the same result."""
+    from kopt.backend.torch.program import Program
+
+    replayed, replay = [], Program.run
+
+    def count(program, slots, tensors):
+        replayed.extend(w.numel() for w in tensors[WEIGHTS])
+        replay(program, slots, tensors)
+
     weights = [keras.Variable(harness.sixty_fourths(i, *x)) for i, x in enumerate(shapes)]
     step = harness.stepper(optimizer, weights, mode)
     for number in range(steps):
         grads = [harness.sixty_fourths(number + 9, *x) for x in shapes]
         given = [ops.convert_to_tensor(g.copy()) for g in grads]
-        step(given)
+        with mock.patch.object(Program, "run", count):
+            step(given)
         assert all(map(np.array_equal, map(ops.convert_to_numpy, given), grads))
+    should_replay = is_recordable and mode == "fused"
+    assert sum(replayed) == (steps * sum(map(math.prod, shapes)) if should_replay else 0)
     return np.concatenate([v.numpy().ravel() for v in [*weights, *optimizer.variables]])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_algorithm_is_replayed(name):
+    run(make(name), "fused", steps=12)
+
+
+def test_a_recording_serves_later_steps():
+    optimizer = kopt.Adam()
+    with mock.patch.object(optimizer, "rule", wraps=optimizer.rule) as rule:
+        run(optimizer, "fused", steps=12)
+    assert 1 <= rule.call_count <= 2
 
 
 @given(
@@ -78,7 +106,7 @@ def test_a_rule_that_decides_by_a_tensor_runs_as_written():
         def rule(self, g, w, state, h):
             return ops.cond(ops.sum(g) > 0, lambda: g, lambda: -2 * g), state
 
-    assert np.array_equal(run(Decides(), "fused"), run(Decides(), "eager"))
+    assert np.array_equal(run(Decides(), "fused", is_recordable=False), run(Decides(), "eager"))
 
 
 def test_the_weights_may_be_their_own_gradient():
