@@ -16,7 +16,7 @@ from .model.selection import path_of, pattern_for_path
 from .rules import Hyperparameters, Rule, State, Update
 from .rules.fields import Field, Values
 from .settings.declaration import COMMON, DESCRIPTIONS, Declaration
-from .settings.rate import RATE, LearningRate, Rate
+from .settings.rate import RATE, Rate
 from .settings.values import Settings
 from .state import summary
 from .state.lifecycle import OptimizerState
@@ -206,11 +206,8 @@ class Optimizer(keras.optimizers.Optimizer):
         """The current rate. A schedule counts updates, not accumulated batches."""
         return self.rate.at(self.iterations) if self.rate.is_scheduled else self.rate.source
 
-    def _set_rate(self, rate: LearningRate) -> None:
-        self.rate.set(rate)
-
     # Not typed as a property, so that a subclass can declare it as a field.
-    learning_rate: Tensor = property(_get_rate, _set_rate)
+    learning_rate: Tensor = property(_get_rate, lambda self, rate: self.rate.set(rate))
 
     def exclude_from_weight_decay(
         self, var_list: Sequence[Variable] | None = None, var_names: Collection[str] | None = None

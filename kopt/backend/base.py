@@ -214,7 +214,7 @@ class Sparsity:
     def rows(self, gradient: Tensor, summed: bool) -> Rows:
         raise NotImplementedError
 
-    def update_rows(self, function: Function, variables: Tensors, rows: Rows) -> None:
+    def update_rows(self, function: Function, variables: dict[str, Variable], rows: Rows) -> None:
         """Set these rows to `function(rows, gradient)`, or add that for each unsummed term."""
         raise NotImplementedError
 

@@ -8,18 +8,7 @@ import keras
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops.gen_xla_ops import xla_optimization_barrier
 
-from .base import (
-    Adapter,
-    Function,
-    Graph,
-    Rows,
-    Scope,
-    Shape,
-    Tensor,
-    Tensors,
-    Variable,
-    working_dtype,
-)
+from .base import Adapter, Function, Graph, Rows, Scope, Shape, Tensor, Variable, working_dtype
 
 _PRODUCTS = ("MatMul", "Einsum", "Conv", "While", "If", "RNN", "LSTM", "GRU")
 _BY_SHAPE = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
@@ -152,7 +141,7 @@ class TensorFlow(Adapter):
             slots = tf.gather(firsts, indices)
         return Rows(indices, tf.math.unsorted_segment_sum(values, slots, count), slots)
 
-    def update_rows(self, function: Function, variables: Tensors, rows: Rows) -> None:
+    def update_rows(self, function: Function, variables: dict[str, Variable], rows: Rows) -> None:
         if rows.slots is None:
             zeros = {name: tf.zeros((), v.dtype) for name, v in variables.items()}
             for name, x in function(zeros, rows.values).items():

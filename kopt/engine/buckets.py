@@ -13,18 +13,7 @@ from typing import Any, TypeAlias, TypedDict
 import numpy as np
 from keras import ops
 
-from ..backend import (
-    Rows,
-    Shape,
-    Tensor,
-    Tensors,
-    Variable,
-    arithmetic,
-    dtype_of,
-    stepping,
-    storage,
-    working_dtype,
-)
+from ..backend import Rows, Tensor, Tensors, Variable, arithmetic, dtype_of, storage, working_dtype
 from ..backend.keras_internals import is_on_mesh
 from ..settings.values import Membership
 
@@ -70,7 +59,7 @@ class Traits:
 class _Bucket:
     """`scalars` names the state that is one number for each variable."""
 
-    shape: Shape
+    shape: tuple[int, ...]
     constants: Given
 
     def __init__(self, positions: list[int], weights: list[Variable], traits: Traits) -> None:
@@ -191,19 +180,17 @@ Bucket: TypeAlias = Single | Pack
 
 
 def form_buckets(
-    variables: Sequence[Variable],
-    all_traits: dict[int, Traits],
-    largest_packed: int,
-    can_pack: bool,
+    variables: Sequence[Variable], all_traits: dict[int, Traits], largest: int, can_pack: bool
 ) -> list[Bucket]:
+    """With `can_pack`, variables of up to `largest` weights that are alike form packs."""
     alike = defaultdict(list)
     for position, traits in all_traits.items():
         w = variables[position]
-        fits = traits.plan is None and math.prod(w.shape) <= largest_packed and not is_on_mesh(w)
+        fits = traits.plan is None and math.prod(w.shape) <= largest and not is_on_mesh(w)
         alike[fits, traits, dtype_of(w), storage.device_of(w)].append(position)
     buckets: list[Bucket] = []
     for (fits, traits, _, _), positions in alike.items():
-        if stepping.packs and can_pack and fits and len(positions) >= PACK_FROM:
+        if can_pack and fits and len(positions) >= PACK_FROM:
             buckets.append(Pack(positions, [variables[p] for p in positions], traits))
         else:
             buckets += [Single(p, variables[p], traits) for p in positions]

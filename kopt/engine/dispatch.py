@@ -37,22 +37,18 @@ class Dispatcher:
             self._compiled[key] = stepping.in_place(bound, fuse and self._has_xla)
         return self._compiled[key]
 
-    def for_all(self, function: Function, *static: Any) -> Function:
-        """Compile a function of all variables. It is fused only if they are on one device."""
-
-        def run(*arguments: Any) -> Any:
-            with storage.on(self._devices[0] if is_on_one else None):
-                return self._compile(function, *static, fuse=is_on_one)(*arguments)
-
+    def on_all(self, function: Function, static: tuple[Any, ...], *arguments: Any) -> Any:
+        """Call a function of all variables. It is fused only if they are on one device."""
         is_on_one = len(self._devices) == 1
-        return run
+        with storage.on(self._devices[0] if is_on_one else None):
+            return self._compile(function, *static, fuse=is_on_one)(*arguments)
 
     def share(self, work: list[Work], common: Common) -> Tensors:
         """Update the shared state, and return it."""
         shared = {name: storage.handle(v) for name, v in self._memory.shared.items()}
         inputs = [x.inputs() for x in work]
-        share = self.for_all(self._kernels.share, tuple(x.traits for x in work))
-        share(shared, [x.bucket.operands() for x in work], inputs, common)
+        traits, operands = tuple(x.traits for x in work), [x.bucket.operands() for x in work]
+        self.on_all(self._kernels.share, (traits,), shared, operands, inputs, common)
         return {name: storage.read(v) for name, v in shared.items()}
 
     def descend(self, step: Step, work: list[Work], common: Common) -> None:
@@ -69,9 +65,8 @@ class Dispatcher:
             buckets, traits = [x.bucket for x in call], tuple(x.traits for x in call)
             # Matrix rules gain nothing from fusing, and XLA's `eigh` is many times slower. A linear
             # rule does too little to small variables to pay for a call into XLA.
-            fuse = traits[0].plan is None and not (
-                self._kernels.rule.linear and buckets[0].is_small
-            )
+            is_trivial = self._kernels.rule.linear and buckets[0].is_small
+            fuse = traits[0].plan is None and not is_trivial
             shapes = tuple(bucket.shape for bucket in buckets)
             descend = self._compile(
                 self._kernels.descend_all, step, traits, shapes=shapes, fuse=fuse

@@ -58,7 +58,7 @@ class Memory:
         rule = kernels.rule
         can_pack = rule.elementwise and rule.packable and not (rule.lazy or rule.linear)
         largest = SMALL if self._state_dtype == "float32" else rounding.FROM_SIZE - 1
-        self.buckets = form_buckets(weights, trained, largest, can_pack)
+        self.buckets = form_buckets(weights, trained, largest, can_pack and stepping.packs)
         self.bucket_of = {p: bucket for bucket in self.buckets for p in bucket.positions}
         for bucket in self.buckets:
             bucket.state = self._create(self._first_state(bucket, common), bucket.weights[0])

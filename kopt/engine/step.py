@@ -158,7 +158,7 @@ class Engine:
             {"sum": total, "g": found[p] if p in found else ops.zeros_like(read(total))}
             for p, total in sums.items()
         ]
-        means = self._dispatcher.for_all(gradients.accumulate, self._batches)(tensors, due)
+        means = self._dispatcher.on_all(gradients.accumulate, (self._batches,), tensors, due)
         return {p: mean["g"] for p, mean in zip(sums, means, strict=True)}, active
 
     def _clip(self, found: Gradients, common: Common) -> Gradients:
@@ -201,15 +201,9 @@ class Engine:
         weights, extras, due = self.memory.weights, self.memory.extras, common["due"]
         averaged = [p for p, own in enumerate(extras) if averages.AVERAGE in own]
         for positions, h in self._by_cohort(averaged, common):
-            tensors = [
-                {
-                    name: handle(v)
-                    for name, v in (extras[p] | {"w": weights[p]}).items()
-                    if name != SUM
-                }
-                for p in positions
-            ]
+            owned = (extras[p] | {"w": weights[p]} for p in positions)
+            tensors = [{k: handle(v) for k, v in own.items() if k != SUM} for own in owned]
             momentum = ops.where(ops.equal(h.t, 1), ops.zeros_like(h.t), h.ema_momentum)
             period = h.ema_overwrite_frequency
             overwrite = ops.convert_to_tensor(False) if period is None else due & h.every(period)
-            self._dispatcher.for_all(averages.advance)(tensors, momentum, due, overwrite)
+            self._dispatcher.on_all(averages.advance, (), tensors, momentum, due, overwrite)

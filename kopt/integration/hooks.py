@@ -57,9 +57,10 @@ def _wrap_compile(original: Method) -> Method:
     def compile(model: keras.Model, *args: Any, **kwargs: Any) -> Any:
         result = original(model, *args, **kwargs)
         given = model.optimizer
-        _defaults.difference_update([given] if given else [])
         if not args and "optimizer" not in kwargs:
             _defaults.add(given)
+        elif given in _defaults:
+            _defaults.remove(given)
         if _bind(model) and wrappers.within(given, model.trainable_variables):
             ours = wrappers.with_kopts_wrappers(given)
             vars(model).update({name: ours for name, x in vars(model).items() if x is given})

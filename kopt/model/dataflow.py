@@ -38,12 +38,12 @@ class Flow:
     steps: list[tuple[set[int], list[Hashable], list[Hashable]]] = field(default_factory=list)
 
 
-def follow(model: keras.Model, example: Example = None) -> Flow:
+def follow(model: keras.Model, example: Example) -> Flow:
     """Trace it on its own input spec, or else on the example. Only shapes and dtypes are used."""
     inner = [x for x in sublayers(model) if isinstance(x, keras.Model)]
     if type(model).call is keras.Model.call and inner:
         # A model that only holds others, as a GAN does, has their outputs.
-        parts = [follow(x) for x in inner]
+        parts = [follow(x, example) for x in inner]
         return Flow(
             {v for x in parts for v in x.used},
             {v for x in parts for v in x.kernels},

@@ -21,17 +21,13 @@ _PARTS_OF_BLOCKS = (layers.MultiHeadAttention, layers.GroupQueryAttention, layer
 
 def depths(model: keras.Model | None, example: dataflow.Example) -> dict[int, int]:
     """By each variable's `identity`: the count along its longest path to an output."""
-    advice = (
-        "`layer_decay` follows the data through the model. In a custom loop, first call "
-        "`optimizer.bind(model)`. If the model can't be called on blank inputs, give its "
-        "layers their rates by `groups` instead."
-    )
+    advice = "`layer_decay` follows the data through the model."
     if model is None:
-        raise ValueError(advice)
+        raise ValueError(f"{advice} In a custom loop, first call `optimizer.bind(model)`.")
     try:
         flow = dataflow.follow(model, example)
     except dataflow.TraceError as error:
-        raise ValueError(f"{advice} {error}") from None
+        raise ValueError(f"{advice} If it can't, set the rates by `groups`. {error}") from None
     units = list(_units(model))
     unit_of = {
         identity(v): place

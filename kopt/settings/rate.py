@@ -38,8 +38,10 @@ class Rate:
         self.optimizers, self._settings, self.was_given = [optimizer], settings, was_given
         self.source, self.is_in_fit = internals.rate_source(optimizer), False
         self.span: Variable | None = None
-        self._typed = 0.0
-        self.set(rate)
+        self._typed = 0.0 if callable(rate) else rate
+        # On JAX, Keras has passed a float64 rate through float32.
+        if callable(rate) or self.source.dtype == "float64":
+            self.set(rate)
 
     @property
     def is_scheduled(self) -> bool:

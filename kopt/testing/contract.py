@@ -11,32 +11,12 @@ from ..optimizer import Optimizer
 from . import fitting, processes, state, stepping, tuning
 from .harness import NotApplicableError, Subject
 
+# Each public function of these modules is a property.
 _HERE: list[Callable[..., Any]] = [
-    stepping.descent,
-    stepping.configuration,
-    stepping.compilation,
-    stepping.independence,
-    stepping.sparse_gradients,
-    stepping.narrow_weights,
-    stepping.float64_weights,
-    stepping.weight_decay,
-    stepping.changed_hyperparameters,
-    stepping.outside_weights,
-    stepping.constraints,
-    stepping.gradient_tape,
-    state.late_gradients,
-    state.resetting,
-    state.settings_are_not_state,
-    state.extreme_gradients,
-    tuning.groups,
-    tuning.small_state,
-    tuning.skipping,
-    fitting.accumulation,
-    fitting.mixed_precision,
-    fitting.fitted_schedule,
-    fitting.keras_callbacks,
-    fitting.multi_optimizer,
-    fitting.resuming,
+    check
+    for module in (stepping, state, tuning, fitting)
+    for name, check in vars(module).items()
+    if getattr(check, "__module__", None) == module.__name__ and not name.startswith("_")
 ]
 _ELSEWHERE = [processes.fresh_process, processes.replicas, processes.devices, processes.backends]
 _CHECKS = [*_HERE, *_ELSEWHERE]

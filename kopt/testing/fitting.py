@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import callbacks, ops
+from keras import callbacks
 
 from ..integration.wrappers import LossScaleOptimizer
 from ..schedules import Linear
@@ -17,22 +17,9 @@ from .harness import BATCH, EXAMPLES, Subject, assert_same, fit, model, require,
 EPOCH = EXAMPLES[: 3 * BATCH]
 
 
-def busy_settings(make: Subject) -> dict[str, Any]:
-    """Many features at once, so that one training run covers how they meet."""
-    return {
-        "learning_rate": make.schedule(),
-        "global_clipnorm": 2.0,
-        "weight_decay": 0.1,
-        "exclude_from_weight_decay": ["bias_0", "scalar"],
-        "use_ema": True,
-        "ema_momentum": 0.5,
-        "ema_overwrite_frequency": 5,
-    }
-
-
 def accumulation(make: Subject) -> None:
     """k accumulated batches = one large batch, with a schedule, clipping and `use_ema`."""
-    settings = busy_settings(make)
+    settings = make.busy_settings()
     network = model(make(gradient_accumulation_steps=BATCH, **settings))
     assert_same("accumulated", fit(network, batch_size=1), train(make(**settings)))
 
@@ -113,16 +100,6 @@ def multi_optimizer(make: Subject) -> None:
     assert_same("its share", fit(network), train(make(), own))
 
 
-def resumable_model(make: Subject) -> keras.Model:
-    # Two batches to an update and three to an epoch: every other epoch ends in mid-update.
-    return model(make(gradient_accumulation_steps=2, **busy_settings(make)))
-
-
-def snapshot(network: keras.Model) -> harness.Weights:
-    everything = [*network.weights, *network.optimizer.variables]
-    return {f"{i} {v.name}": ops.convert_to_numpy(v) for i, v in enumerate(everything)}
-
-
 def resuming(make: Subject) -> None:
     """Uninterrupted = resumed, bit for bit: `.keras`, `.weights.h5`, pickle, `BackupAndRestore`."""
 
@@ -131,13 +108,13 @@ def resuming(make: Subject) -> None:
             raise InterruptedError
 
     with tempfile.TemporaryDirectory() as name:
-        folder, network = Path(name), resumable_model(make)
+        folder, network = Path(name), make.resumable_model()
         network.optimizer.build(network.trainable_variables)
         network.save_weights(folder / "start.weights.h5")
         expected = fit(network, EPOCH, epochs=8)
         network.save(folder / "end.keras")
         network.save_weights(folder / "end.weights.h5")
-        unbuilt = resumable_model(make)
+        unbuilt = make.resumable_model()
         unbuilt.load_weights(folder / "end.weights.h5")
         unbuilt.optimizer.build(unbuilt.trainable_variables)
         copies = {
@@ -145,10 +122,12 @@ def resuming(make: Subject) -> None:
             ".weights.h5": unbuilt,
             "pickle": pickle.loads(pickle.dumps(network)),
         }
+        original = harness.snapshot(network)
         for how, copy in copies.items():
-            require(snapshot(copy).keys() == snapshot(network).keys(), f"{how} lost variables")
-            for (key, x), y in zip(snapshot(copy).items(), snapshot(network).values(), strict=True):
-                require(np.array_equal(x, y), f"{how} changed variable {key}")
+            found = harness.snapshot(copy)
+            require(found.keys() == original.keys(), f"{how} lost variables")
+            for key, x in found.items():
+                require(np.array_equal(x, original[key]), f"{how} changed variable {key}")
 
         network.load_weights(folder / "start.weights.h5")
         backup = str(folder / "backup")
@@ -157,5 +136,5 @@ def resuming(make: Subject) -> None:
             fit(network, EPOCH, epochs=8, callbacks=hooks)
         except InterruptedError:
             hooks = [callbacks.BackupAndRestore(backup)]
-            resumed = fit(resumable_model(make), EPOCH, epochs=8, callbacks=hooks)
+            resumed = fit(make.resumable_model(), EPOCH, epochs=8, callbacks=hooks)
         assert_same("BackupAndRestore", resumed, expected, exactly=True)

@@ -61,6 +61,22 @@ class Subject:
     def schedule(self) -> Any:
         return keras.optimizers.schedules.ExponentialDecay(self.rate, 1, 0.8)
 
+    def busy_settings(self) -> dict[str, Any]:
+        """Many features at once, so that one training run covers how they interact."""
+        return {
+            "learning_rate": self.schedule(),
+            "global_clipnorm": 2.0,
+            "weight_decay": 0.1,
+            "exclude_from_weight_decay": ["bias_0", "scalar"],
+            "use_ema": True,
+            "ema_momentum": 0.5,
+            "ema_overwrite_frequency": 5,
+        }
+
+    def resumable_model(self) -> keras.Model:
+        # Two batches to an update and three to an epoch: every other epoch ends in mid-update.
+        return model(self(gradient_accumulation_steps=2, **self.busy_settings()))
+
 
 @keras.saving.register_keras_serializable("kopt.testing")
 class Probe(keras.layers.Layer):
@@ -116,6 +132,11 @@ def name_of(variable: Any) -> str:
 
 def values(weights: Sequence[Any]) -> Weights:
     return {name_of(w): np.asarray(ops.convert_to_numpy(w), "float64") for w in weights}
+
+
+def snapshot(network: keras.Model) -> Weights:
+    everything = [*network.weights, *network.optimizer.variables]
+    return {f"{i} {v.name}": ops.convert_to_numpy(v) for i, v in enumerate(everything)}
 
 
 def load(weights: Sequence[Any], new: Weights) -> None:

@@ -20,7 +20,7 @@ import keras
 
 from .. import backend
 from . import harness
-from .fitting import EPOCH, busy_settings, resumable_model
+from .fitting import EPOCH
 from .harness import BATCH, Subject, Weights, assert_same, fit, train
 
 Job = Callable[[], Weights]
@@ -32,7 +32,7 @@ def fresh_process(subjects: Sequence[Subject], folder: Path) -> list[Check]:
     jobs: list[Job] = []
     expected = []
     for i, make in enumerate(subjects):
-        network = resumable_model(make)
+        network = make.resumable_model()
         fit(network, EPOCH, epochs=3)
         network.save(folder / f"{i}.keras")
         jobs.append(functools.partial(_resume, folder / f"{i}.keras"))
@@ -57,13 +57,13 @@ def _train_on_two_replicas(make: Subject) -> Weights:
     # Each batch twice, so that two accumulated batches of two examples equal one.
     batches = harness.EXAMPLES.reshape(-1, BATCH, harness.SIZE).repeat(2, 0)
     if backend.name == "torch":
-        return _train_in_step(resumable_model(make), batches)
+        return _train_in_step(make.resumable_model(), batches)
     if backend.name == "jax":
         replicated = keras.distribution.DataParallel(devices=keras.distribution.list_devices("cpu"))
     else:
         replicated = harness.native().distribute.MirroredStrategy(["CPU:0", "CPU:1"])
     with replicated.scope():
-        return fit(resumable_model(make), batches.reshape(-1, harness.SIZE))
+        return fit(make.resumable_model(), batches.reshape(-1, harness.SIZE))
 
 
 def _train_in_step(network: keras.Model, batches: Any) -> Weights:
@@ -89,7 +89,7 @@ def devices(subjects: Sequence[Subject], folder: Path) -> list[Check]:
 
 
 def _train_on_two_devices(make: Subject) -> Weights:
-    weights, optimizer = harness.variables(), make(**busy_settings(make))
+    weights, optimizer = harness.variables(), make(**make.busy_settings())
     with harness.native().device("CPU:1"):
         weights[1:3] = harness.variables()[1:3]
     found = train(optimizer, weights, "graph")
@@ -112,7 +112,7 @@ def backends(subjects: Sequence[Subject], folder: Path) -> list[Check]:
 
 
 def _train_busily(make: Subject) -> Weights:
-    return train(make(**busy_settings(make)))
+    return train(make(**make.busy_settings()))
 
 
 def _compare(results: dict[str, list[Any]], expected: list[Weights], **how: bool) -> list[Check]:

@@ -1,8 +1,8 @@
 """Seeded property tests of patterns and of saved state."""
 
 import json
-from types import SimpleNamespace
 import re
+from types import SimpleNamespace
 
 import keras
 import numpy as np

@@ -10,12 +10,12 @@ import pytest
 from support.catalogue import NAMES, make, tensorflow_only
 
 import kopt
-from kopt.testing.fitting import snapshot
 from kopt.testing.harness import (
     EXAMPLES,
     assert_same,
     fit,
     model,
+    snapshot,
     stepper,
     train,
     variables,
