@@ -232,8 +232,8 @@ def is_narrow(x: Tensor) -> bool:
 def widen(visible: Tensor, master: Tensor | None) -> Tensor:
     """The float32 value behind 16-bit weights, in which small steps add up.
 
-    The master copy counts only where it still rounds to the visible value. Elsewhere something
-    outside the optimizer has set the weight, and that wins.
+    The master copy is used only where it still rounds to the visible value. Elsewhere, something
+    outside the optimizer has set the weight, so that value is used.
     """
     if master is None:
         return visible

@@ -175,10 +175,9 @@ class Engine:
             g = bucket.gradient(found)
             if g is None:
                 continue
-            traits = bucket.traits
-            if bucket.positions[0] in lazy:
+            traits, given = bucket.traits, bucket.gate(found, active)
+            if lazy and bucket.positions[0] in lazy:
                 traits = dataclasses.replace(traits, lazy=True)
-            given = bucket.gate(found, active)
             if type(g) is Rows:
                 self._dispatcher.descend_rows(Work(bucket, traits, given), g, common)
             else:

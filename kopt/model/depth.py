@@ -1,7 +1,7 @@
 """How many layers lie between a variable and its model's outputs, for `layer_decay`.
 
 A layer counts as one even if it is made of others, as a transformer's block is, since published
-decays are per block. Nested models are opened, and so is a layer that holds a stack of blocks. One
+decays are per block. kopt looks inside nested models and stacks of blocks. A layer
 without a matrix, such as a normalization, adds no depth.
 """
 

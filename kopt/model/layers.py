@@ -43,7 +43,7 @@ def members(model: keras.Layer) -> dict[int, Member]:
 
 
 def _walk(layer: keras.Layer, path: str) -> Iterator[tuple[str, Variable, Role]]:
-    # Inner layers first: they know most about a variable that an outer one refers to.
+    # Inner layers first: the layer that made a variable knows its role best.
     for inner in sublayers(layer):
         yield from _walk(inner, f"{path}/{inner.name}")
     native = tracing.native_weights(layer)

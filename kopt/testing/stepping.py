@@ -35,9 +35,9 @@ def configuration(make: Subject) -> None:
     copy = keras.saving.deserialize_keras_object(json.loads(json.dumps(config)))
     require(keras.saving.serialize_keras_object(copy) == config, "the config changed in JSON")
     require(copy.weight_decay == 0.1, f"weight_decay=0.1 came back as {copy.weight_decay}")
-    nonsense = [("learning_rate", -1.0), ("weight_decay", -1.0), ("clipnorm", -1.0)]
-    nonsense += [(name, math.nan) for name in ["learning_rate", *make().settings.numbers()]]
-    for name, value in nonsense:
+    invalid = [("learning_rate", -1.0), ("weight_decay", -1.0), ("clipnorm", -1.0)]
+    invalid += [(name, math.nan) for name in ["learning_rate", *make().settings.numbers()]]
+    for name, value in invalid:
         with contextlib.suppress(ValueError):
             setattr(copy, name, value)
             raise AssertionError(f"{name}={value} was accepted")

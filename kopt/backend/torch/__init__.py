@@ -29,7 +29,7 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 
 class _Recorder(torch.overrides.TorchFunctionMode):
-    """It keeps every tensor alive, so that no two have the same `id`."""
+    """Records a forward pass. It keeps every tensor alive, so that no `id` is reused."""
 
     def __init__(self) -> None:
         super().__init__()

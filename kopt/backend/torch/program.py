@@ -44,7 +44,7 @@ def foreach(name: str, keyword: str = "") -> Callable[..., Any]:
 
 
 def clamped(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """To ±1. A CPU pays for each pass over the numbers, and a GPU for each call."""
+    """Clamp to ±1, in the fewest passes on a CPU and the fewest calls on a GPU."""
     if tensors[0].is_cpu:
         return [x.clamp(-1, 1) for x in tensors]
     return list(torch._foreach_clamp_max(torch._foreach_clamp_min(tensors, -1), 1))
@@ -57,12 +57,12 @@ ADD, MUL, DIV = foreach("add", "alpha"), foreach("mul"), foreach("div")
 
 @dataclass
 class Program:
-    """It holds for the scalars that pass its guards, and is recorded anew for others.
+    """It is valid for the scalars that pass its guards. Others need a new recording.
 
     Attributes:
         on_scalars: The instructions that run once for a batch.
         on_tensors: Those that run for each piece of it.
-        guards: What some scalars were when a decision was made by them.
+        guards: The slots of the tests that the recording branched on, and their results.
     """
 
     slots: list[Any] = field(default_factory=lambda: [None])
@@ -96,7 +96,7 @@ class Program:
 
     @functools.cached_property
     def is_pointwise(self) -> bool:
-        """If so, it holds for tensors of any shape."""
+        """If so, it is valid for tensors of any shape."""
         return all(x.is_pointwise for x in self.on_tensors)
 
     def finish(self) -> None:
@@ -125,7 +125,7 @@ class Program:
                 )
 
     def _reuse_memory(self) -> None:
-        """Overwrite an argument that nothing needs afterwards, and so often a variable itself."""
+        """Work in place on any argument that is not needed later, often the variable itself."""
         outputs, steps = self.tensor_outputs, self.on_tensors
         last_use = {slot: place for place, x in enumerate(steps) for slot in x.arguments}
         last_use |= dict.fromkeys(outputs.values(), len(steps))

@@ -1,8 +1,8 @@
-"""Watching a kernel run once, to write down a shorter way to the same result.
+"""Recording one run of a kernel, as a program with fewer operations and the same result.
 
-A rule is written for a compiler, which would merge its many operations. PyTorch runs each as a pass
-over memory. So work on scalars moves to NumPy, a factor waits until another operation can take it
-along, and whatever a scalar rules out, such as a decay of 0, is left out under a guard.
+A rule is written for a compiler, which would fuse its many operations. PyTorch runs each as a pass
+over memory. So scalar math moves to NumPy, a scalar factor is folded into a later operation, and a
+term that a scalar cancels, such as a decay of 0, is left out while a guard on that scalar holds.
 """
 
 import operator
@@ -37,7 +37,7 @@ _ON_LISTS = ("abs", "sign", "maximum", "minimum")
 
 
 class UnrecordableError(Exception):
-    """The kernel changes a tensor in place, or decides by one."""
+    """The kernel changes a tensor in place, or branches on one."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.program = Program()
-        # By `id`, with the tensor, so that no other one gets the same.
+        # By `id`. Holding the tensor keeps its `id` from being reused.
         self._known: dict[int, tuple[torch.Tensor, Scalar | Scaled]] = {}
         self._tested: dict[int, Scaled] = {}
 
@@ -123,7 +123,7 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _holds(self, test: Callable[..., Any], *arguments: Scalar) -> bool:
-        """Decide by some scalars, and have the program check that they still say the same."""
+        """Test some scalars now, and add a guard that the test gives the same result later."""
         slot = self._scalar(test, *arguments).slot
         self.program.guards.append((slot, bool(self.program.slots[slot])))
         return self.program.guards[-1][1]
@@ -156,7 +156,7 @@ class Recorder(TorchDispatchMode):
         product = Scaled(
             x.slot, self._scalar(lambda a, b: float(a) * float(b), self._factor(x), by)
         )
-        # What waits must not take the tensors, or the ratio of two factors, out of float32's range.
+        # Apply an extreme factor now, or the tensors or a ratio of factors could overflow.
         if not self._holds(lambda c: c == 0 or 1e-8 < abs(c) < 1e8, self._factor(product)):
             self._plain(product)
         return product

@@ -13,7 +13,7 @@ from ..keras_internals import native_value
 from .program import Program
 from .recording import Recorder, UnrecordableError
 
-# Weights in a piece. On a GPU, the limit only bounds the memory of what is in between.
+# Weights in a piece. On a GPU, the limit only bounds the memory of intermediate results.
 _PIECE_ON_CPU, _PIECE_ELSEWHERE = 2**18, 2**24
 _GRADIENT = "_gradient"
 Job = tuple[Variable, dict[str, Variable], dict[str, Any]]
@@ -21,7 +21,7 @@ Tensors = dict[str, list[torch.Tensor]]
 
 
 class Replay:
-    """What `Backend.replay` returns. `as_written` runs a kernel that can't be recorded."""
+    """What `Stepping.replay` returns. `as_written` runs a kernel that can't be recorded."""
 
     def __init__(
         self, kernel: Function, as_written: Function, weights: str, scalars: set[str], by_rows: bool
@@ -130,14 +130,14 @@ class Replay:
         for program in programs:
             if (slots := program.prepare(values)) is not None:
                 return program, slots
-        # The latest comes first, since the first steps often take a way of their own.
+        # The latest comes first, since the first steps often take other branches.
         programs.insert(0, self._record({name: x[0] for name, x in piece.items()}, scalars))
         if (slots := programs[0].prepare(values)) is None:
             raise UnrecordableError
         return programs[0], slots
 
     def _record(self, tensors: dict[str, torch.Tensor], scalars: dict[str, Any]) -> Program:
-        """The result is dropped, so that a resumed run rounds exactly as an unbroken one does."""
+        """The kernel's own result is dropped, so that every step rounds the same way."""
         like, recorder = tensors[self._weights], Recorder()
 
         def take(x: Any) -> torch.Tensor:
