@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from kopt.backend import backend
-from kopt.callbacks import has_batch_norm
+from kopt import backend
+from kopt.integration.callbacks import has_batch_norm
 
 from .contenders import parsing
 from .contenders.contender import Contender, line_up, treated_alike
@@ -21,7 +21,8 @@ from .problems.problem import Problem
 from .protocol.sampler import Sampler, space_of
 from .records import Entry, Objective, Range, Result, Run, Study, Trial, digest
 from .report import terminal
-from .training import fingerprints, probes
+from .training import fingerprints
+from .training.backend import devices
 from .training.setup import Purpose
 from .training.trainer import Trainer
 
@@ -59,9 +60,9 @@ def announce(machines: list[str], verbose: bool) -> None:
 
 
 def this_machine() -> str:
-    if backend.device_name() == "cpu" and (message := gpus.unused(backend.name)):
+    if devices.name() == "cpu" and (message := gpus.unused(backend.name)):
         warnings.warn(message, stacklevel=2)
-    return probes.machine()
+    return devices.machine()
 
 
 def ranges(space: Mapping[str, Any] | Iterable[str] | str | None) -> dict[str, Range]:

@@ -17,8 +17,8 @@ import kopt
 ROOT = Path(__file__).parents[1]
 LAB = "cli study one_run prediction planning publishing report execution protocol storage "
 LAB += "training analysis contenders problems records"
-CORE = "testing hooks callbacks options wrappers algorithms optimizer stateful saving definition "
-CORE += "configurable rates engine matrices model rules backend"
+CORE = "testing integration algorithms optimizer state engine settings model "
+CORE += "schedules rules backend"
 
 
 def name_of(file):

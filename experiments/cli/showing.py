@@ -103,7 +103,7 @@ def paths(
     steps = whole_number("steps", chosen.steps if steps is None else steps, 1, 100_000)
     check_writable(output, (*files.PICTURES, ".gif"))
     quiet.start_keras()
-    from kopt.backend import backend
+    from kopt import backend
 
     if backend.name != "tensorflow":
         raise KoptError(f"`kopt paths` runs on TensorFlow, but KERAS_BACKEND is {backend.name}.")

@@ -10,8 +10,8 @@ from typing import Any, Self
 import keras
 
 from kopt.backend.keras_internals import rate_source
+from kopt.integration.wrappers import inner_optimizer
 from kopt.schedules import WarmupCosine
-from kopt.wrappers import inner_optimizer
 
 from ..errors import KoptError, describe
 from ..records import RATE

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kopt.wrappers import within
+from kopt.integration.wrappers import within
 
 from ..errors import KoptError, unknown, whole_number
 from ..problems.problem import Problem

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kopt.backend.keras_internals import rate_source
-from kopt.wrappers import inner_optimizer, parts_of
+from kopt.integration.wrappers import inner_optimizer, parts_of
 
 from .parsing import from_instance, options_of
 from .specs import CLIPPING, OptimizerSpec, settings_of

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kopt.groups import Group
+from kopt.settings.groups import Group
 
 
 def _labels(groups: Sequence[Group]) -> list[str]:

@@ -11,10 +11,10 @@ import keras
 
 from kopt.algorithms.lookahead import Lookahead
 from kopt.backend.keras_internals import exclusions, optimizer_map, rate_source
-from kopt.groups import Group
+from kopt.integration.options import refreshes_batch_norm
+from kopt.integration.wrappers import inner_optimizer
 from kopt.optimizer import Optimizer
-from kopt.options import refreshes_batch_norm
-from kopt.wrappers import inner_optimizer
+from kopt.settings.groups import Group
 
 from ..errors import KoptError, describe
 from ..records import Range
@@ -113,7 +113,7 @@ def from_instance(optimizer: Any) -> OptimizerSpec:
     if not isinstance(rate := rate_source(optimizer), keras.Variable):
         given["learning_rate"] = rate
     # kopt's optimizers know whether their rate was passed. Keras's don't.
-    elif getattr(optimizer, "_rate_was_given", True):
+    elif not isinstance(optimizer, Optimizer) or optimizer.rate.was_given:
         given["learning_rate"] = own["learning_rate"]
     return OptimizerSpec(kind, given, options=options)
 

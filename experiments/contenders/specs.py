@@ -8,9 +8,9 @@ from typing import Any, Self
 
 import keras
 
+from kopt.integration.options import with_options
+from kopt.integration.wrappers import inner_optimizer
 from kopt.optimizer import Optimizer
-from kopt.options import with_options
-from kopt.wrappers import inner_optimizer
 
 from .. import userfiles
 from ..records import Range

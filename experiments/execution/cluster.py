@@ -7,7 +7,7 @@ from typing import Any
 from ..contenders.contender import Contender
 from ..errors import KoptError, describe
 from ..records import Result, Trial
-from ..training import probes
+from ..training.backend import devices
 from .remote import RemoteWorker, work
 
 _PATIENCE_SECONDS = 60
@@ -75,7 +75,7 @@ def connect(address: str) -> Any:
 def machines(address: str) -> list[str]:
     """The kinds of machine that its workers are."""
     with contextlib.closing(connect(address)) as client:
-        asked = [client.submit(probes.machine, workers=[x], pure=False) for x in client.nthreads()]
+        asked = [client.submit(devices.machine, workers=[x], pure=False) for x in client.nthreads()]
         try:
             return sorted({x.result(timeout=2 * _PATIENCE_SECONDS) for x in asked})
         except Exception as error:

@@ -15,12 +15,11 @@ import keras
 import loky
 import psutil
 
-from kopt.backend import backend
-
 from ..contenders.contender import Contender
 from ..problems import callbacks
 from ..records import Identity, Result, Trial
 from ..training import fingerprints
+from ..training.backend import devices
 from ..training.trainer import Trainer
 from .processes import ProcessWorker
 
@@ -32,7 +31,7 @@ _MOST_WEIGHTS, _MOST_DATA_BYTES = 500_000, 2**25
 def count(trainer: Trainer) -> int:
     """None for a model that can keep the cores busy itself, or whose code may have side effects."""
     problem = trainer.problem
-    if backend.device_name() != "cpu" or problem.train.is_stream or problem.validation.is_stream:
+    if devices.name() != "cpu" or problem.train.is_stream or problem.validation.is_stream:
         return 0
     weights = sum(math.prod(v.shape) for v in trainer.model.weights)
     data = sum(x.nbytes for x in keras.tree.flatten(problem.train.data) if x is not None)

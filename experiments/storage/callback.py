@@ -10,13 +10,14 @@ import keras
 import numpy as np
 from keras import ops
 
-from kopt.backend import backend
+from kopt import backend
 from kopt.backend.keras_models import new_train_function
-from kopt.wrappers import inner_optimizer
+from kopt.integration.wrappers import inner_optimizer
 
 from ..contenders.specs import OptimizerSpec, settings_of
 from ..records import has_diverged, metric_name
 from ..training import probes
+from ..training.backend import devices, operations
 from . import client, codec
 from .outbox import Outbox
 
@@ -37,7 +38,7 @@ class _Listener(probes.GradientProbe):
             model.optimizer, model.steps_per_execution if self.takes_turns else batches
         )
         self.original, self.is_next, self._batches = model.train_function, True, batches
-        self._send_size, self._read_size = backend.side_channel()
+        self._send_size, self._read_size = operations.side_channel()
         self._longest = 0
         self._step = self.around(new_train_function(model, self._count))
 
@@ -61,7 +62,9 @@ class _Listener(probes.GradientProbe):
             # It traces each length anew, and shows the optimizer's count only inside `apply`.
             self._longest = max(self._longest, first.shape[0])
         else:
-            backend.once_for_replicas(self._note_size, [ops.cast(ops.shape(first)[0], "float32")])
+            operations.once_for_replicas(
+                self._note_size, [ops.cast(ops.shape(first)[0], "float32")]
+            )
         return batch
 
     def _note_size(self, sizes: Callable[[], list[Any]]) -> None:
@@ -194,7 +197,7 @@ class TrackingCallback(keras.callbacks.Callback):
             if math.isfinite(size := self._listener.batch_size()):
                 self._params["batch_size"] = int(size)
             params = {name: x for name, x in self._params.items() if name not in self._known}
-            tags |= probes.versions()
+            tags |= devices.versions()
         if self._skips_validation:
             values = {name: x for name, x in values.items() if not name.startswith("val_")}
         named = {metric_name(name): x for name, x in values.items()}

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from kopt.backend import backend
+from kopt import backend
 from kopt.backend.keras_internals import all_layers
 
 from ..problems.splits import hash_arrays

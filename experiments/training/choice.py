@@ -5,7 +5,7 @@ from collections.abc import Callable
 import keras
 import numpy as np
 
-from kopt.backend import backend
+from kopt import backend
 
 from ..errors import KoptError
 from ..problems import callbacks

@@ -11,10 +11,10 @@ import keras
 from keras import ops
 
 import kopt
-from kopt.backend import backend
-from kopt.backend.keras_internals import all_layers, exclusions, variable_key
-from kopt.model.roles import OTHER, as_said
-from kopt.wrappers import inner_optimizer
+from kopt import backend
+from kopt.backend.keras_internals import all_layers, exclusions
+from kopt.integration.wrappers import inner_optimizer
+from kopt.model.roles import OTHER, as_declared
 
 from ..contenders.composed import FunctionSpec
 from ..contenders.contender import Contender
@@ -23,7 +23,9 @@ from ..problems.problem import Problem
 from ..problems.splits import hash_arrays
 from ..records import Identity, Trial, digest
 from ..seeding import ODD_SEED, untouched_random_state
-from . import configs, keras_settings, probes
+from . import configs, keras_settings
+from .backend import devices
+from .backend.keras_internals import variable_key
 from .trainer import Trainer
 
 
@@ -32,7 +34,7 @@ def _of_libraries() -> str:
     """kopt counts by its source, since a checkout changes without a new version."""
     homes = Path(kopt.__file__).parent, Path(__file__).parents[1]
     sources = [x.read_text("utf-8") for home in homes for x in sorted(home.rglob("*.py"))]
-    versions = [probes.versions()[f"version.{name}"] for name in ("keras", backend.name, "numpy")]
+    versions = [devices.versions()[f"version.{name}"] for name in ("keras", backend.name, "numpy")]
     return digest(sources, versions, importlib.metadata.version("scikit-learn"))
 
 
@@ -66,7 +68,7 @@ def _of_setup(trainer: Trainer) -> Identity:
     compiled = inner_optimizer(setup.compiled)
     spared = exclusions(compiled)[1]
     excluded = [bool(spared) and variable_key(compiled, v) in spared for v in variables]
-    roles = [as_said(v, OTHER) for v in variables]
+    roles = [as_declared(v, OTHER) for v in variables]
     names = _names(trainer.model), [x.name for x in trainer.metrics]
     return Identity(digest(trainer.runner.name, setup.loss_scaling, excluded, roles, names))
 
@@ -81,7 +83,9 @@ def of_problem(trainer: Trainer, epochs: int) -> Identity:
         _of_weights(trainer),
         _of_setup(trainer),
     ]
-    values = digest(_of_libraries(), keras_settings.current(), [x.digest for x in parts])
+    values = digest(
+        _of_libraries(), keras_settings.current(), devices.precision(), [x.digest for x in parts]
+    )
     return Identity(values, next((x.unproven for x in parts if x.unproven), None))
 
 

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from kopt.backend import backend
+from kopt import backend
 from kopt.backend.keras_internals import call_counter
 from kopt.backend.keras_models import new_train_function
 

@@ -13,7 +13,7 @@ from jax import numpy as jnp
 
 from kopt.backend.keras_internals import native_value, untrack
 from kopt.backend.keras_models import build_metrics, put_values
-from kopt.wrappers import inner_optimizer
+from kopt.integration.wrappers import inner_optimizer
 
 from ..contenders.contender import Contender
 from ..problems.splits import Arrays, as_fit_gives, hash_arrays

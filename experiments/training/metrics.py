@@ -8,10 +8,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from kopt.backend.keras_internals import metric_directions
-
 from ..errors import KoptError, unknown
 from ..records import Objective, metric_name
+from .backend.keras_internals import metric_directions
 from .configs import is_automatic
 
 
@@ -23,7 +22,7 @@ class Metric(NamedTuple):
 
 def scalars(logs: Mapping[str, Any]) -> dict[str, Any]:
     """Those of Keras's logs or results that are one number, also from a metric with a dict."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, x in logs.items():
         if isinstance(x, Mapping):
             found |= scalars(x)

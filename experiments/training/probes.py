@@ -2,19 +2,18 @@
 
 import contextlib
 import functools
-import importlib.metadata
 import math
-import platform
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import keras
 import numpy as np
 from keras import ops
 
-from kopt.backend import backend
+from kopt.backend import replicas, sparsity, stepping
 from kopt.backend.keras_internals import call_counter
-from kopt.wrappers import inner_optimizer
+from kopt.integration.wrappers import inner_optimizer
+
+from .backend import operations
 
 
 def bytes_of(variables: Sequence[Any]) -> int:
@@ -23,7 +22,7 @@ def bytes_of(variables: Sequence[Any]) -> int:
 
 def copies(variables: Sequence[Any]) -> list[Any]:
     """Their present values, which later steps leave alone."""
-    return [*map(backend.snapshot, variables)]
+    return [*map(operations.snapshot, variables)]
 
 
 def length(tensors: Sequence[Any]) -> Any:
@@ -43,7 +42,7 @@ class GradientProbe:
         self._outer, self._inner = optimizer, inner_optimizer(optimizer)
         self._period = period
         self._phase = int(ops.convert_to_numpy(call_counter(self._inner))) % period
-        self._send, self.latest = backend.side_channel()
+        self._send, self.latest = operations.side_channel()
 
     def read(self) -> float:
         return float(self.latest())
@@ -68,18 +67,18 @@ class GradientProbe:
 
         return listened_to
 
-    @backend.unrecorded
+    @stepping.unrecorded
     def _apply(self, part: Any, apply: Any, grads: Any, trainable_variables: Any = None) -> Any:
         # On JAX, loss scaling skips its own `apply`. On replicas, it hides the inner one's shares.
-        if part is (self._outer if backend.replica_count() > 1 else self._inner):
+        if part is (self._outer if replicas.replica_count() > 1 else self._inner):
             measure = functools.partial(self._measure, part)
-            backend.once_for_replicas(measure, [g for g in grads if g is not None])
+            operations.once_for_replicas(measure, [g for g in grads if g is not None])
         return apply(grads, trainable_variables)
 
     def _measure(self, part: Any, gradients: Callable[[], list[Any]]) -> None:
         def norm() -> Any:
             sums = [
-                backend.rows(g, True).values if backend.is_sparse(g) else g for g in gradients()
+                sparsity.rows(g, True).values if sparsity.is_sparse(g) else g for g in gradients()
             ]
             return length(sums) / ops.cast(part.scale_loss(ops.ones(())), "float32")
 
@@ -98,17 +97,3 @@ class GradientProbe:
             action()
 
         ops.cond(self._is_due(), act, lambda: None)
-
-
-def machine() -> str:
-    """What else, beside the code and the data, decides a result's digits."""
-    return f"{backend.name} on {platform.machine()}, {backend.device_name()}"
-
-
-@functools.cache
-def versions() -> dict[str, str]:
-    packages = ("keras-kopt", "mlflow", "numpy")
-    found = {name: importlib.metadata.version(name) for name in packages}
-    found |= {"keras": keras.__version__, "python": platform.python_version()}
-    found[backend.name] = importlib.import_module(backend.name).__version__
-    return {f"version.{name}": version for name, version in found.items()}

@@ -7,9 +7,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from kopt.backend import backend
-from kopt.callbacks import AveragedWeights, has_batch_norm, needs_averaged_weights
-from kopt.wrappers import within
+from kopt.backend import tracing
+from kopt.integration.callbacks import AveragedWeights, has_batch_norm, needs_averaged_weights
+from kopt.integration.wrappers import within
 
 from ..contenders.contender import Contender
 from ..problems.callbacks import Callback
@@ -35,7 +35,7 @@ class Runner:
         self.setup, self.model = setup, setup.model
         self.variables = self.model.trainable_variables + self.model.non_trainable_variables
         self._trainings: dict[str, Any] = {}
-        self._forward = backend.training_pass(self.model)
+        self._forward = tracing.training_pass(self.model)
 
     def identity(self) -> Identity:
         """That of all that the model computes."""
@@ -112,8 +112,8 @@ class Runner:
         if has_batch_norm(self.model):
             inputs = split.open() if split.is_stream else split.data[0]
             size = None if split.is_stream else split.batch_length(training.contender.batch_size)
-            callback._join({"self": self.model, "x": inputs, "batch_size": size}, [])
-            callback._forward = self._forward
+            callback.attach({"self": self.model, "x": inputs, "batch_size": size}, [])
+            callback.forward = self._forward
         return [callback]
 
     def fit(self, training: Training, seed: int, watched: Any, callbacks: list[Callback]) -> None:
@@ -193,7 +193,6 @@ class _CompiledSwaps(AveragedWeights):
             training.swap_weights if any(x.keeps_average for x in within(training.inner)) else None
         )
 
-    def _swap(self, averaged: bool) -> None:
-        self._training = not averaged
+    def swap(self, averaged: bool) -> None:
         if self._move:
             self._move(averaged)

@@ -5,16 +5,23 @@ from typing import Any, Literal
 
 import keras
 
-from kopt.backend import backend
-from kopt.backend.keras_internals import all_layers, copy_exclusions, trained_by
-from kopt.hooks import chosen_optimizer
-from kopt.wrappers import LossScaleOptimizer, inner_optimizer, take_over, within
+from kopt.backend import sparsity, stepping, storage
+from kopt.backend.keras_internals import all_layers, trained_by
+from kopt.integration.hooks import chosen_optimizer
+from kopt.integration.inputs import input_batches
+from kopt.integration.wrappers import (
+    LossScaleOptimizer,
+    inner_optimizer,
+    with_kopts_wrappers,
+    within,
+)
 
 from ..contenders.current import CurrentSpec
 from ..contenders.specs import OptimizerSpec
 from ..errors import KoptError
 from ..problems import callbacks
 from ..problems.problem import Problem
+from .backend.keras_internals import copy_exclusions
 
 Purpose = Literal["trials", "winner", "train"]
 """A comparison's many trials, its one run that is saved, or a run of `train`."""
@@ -82,14 +89,20 @@ class Setup:
         if isinstance(spec, CurrentSpec):
             copy_exclusions(inner_optimizer(self.compiled), optimizer)
         if within(optimizer):
-            take_over(optimizer)
+            optimizer = with_kopts_wrappers(optimizer)
         for part in within(optimizer, self.model.trainable_variables):
             part.bind(self.model)
+            part.binding.example = self._example
         if scaling := self.loss_scaling:
             optimizer = LossScaleOptimizer(optimizer, **scaling)
         has_share = self.others and self.compiled.built
         optimizer.build(trained_by(self.compiled) if has_share else self.model.trainable_variables)
         return optimizer
+
+    def _example(self) -> Any:
+        train = self.problem.train
+        batch = train.first_batch() if train.is_stream else train.data
+        return next(input_batches(keras.utils.unpack_x_y_sample_weight(batch)[0], 2))
 
     def use(self, optimizer: Any) -> None:
         """Put it wherever the model held the one that it was compiled with."""
@@ -116,10 +129,10 @@ class Watcher(keras.optimizers.Optimizer):
         self.build(model.trainable_variables)
         self.has_updated = False
 
-    @backend.unrecorded
+    @stepping.unrecorded
     def apply(self, grads: Any, trainable_variables: Any = None) -> None:
         for g, v in zip(grads, trainable_variables or trained_by(self), strict=True):
             if g is not None:
                 self.has_updated = True
-                moved = backend.read(v) - keras.ops.cast(backend.dense(g, v), v.dtype)
+                moved = storage.read(v) - keras.ops.cast(sparsity.dense(g, v), v.dtype)
                 v.assign(v.constraint(moved) if v.constraint else moved)

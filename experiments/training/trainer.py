@@ -11,7 +11,7 @@ from keras import ops
 
 from kopt.backend.keras_internals import all_layers, record_optimizer
 from kopt.backend.keras_models import numbered_from, numbering, seed_global_generator
-from kopt.wrappers import parts_of
+from kopt.integration.wrappers import parts_of
 
 from ..contenders.contender import Contender
 from ..contenders.current import current_spec, problem_settings
@@ -22,6 +22,7 @@ from ..problems.problem import Problem
 from ..records import Result, Trial, has_diverged, metric_name
 from ..seeding import ODD_SEED, private_layer_seeds, seed_all, untouched_random_state
 from . import choice, metrics, probes, recompiling, scratch
+from .backend import devices
 from .recorder import Recorder
 from .setup import Purpose, Setup, preprocesses
 from .training import Row, Training
@@ -64,7 +65,11 @@ class Trainer:
         self.runner, reason = choice.choose(self._new_setup)
         self.model = self.runner.model
         self.metrics = metrics.of(self.model)
-        self._facts = {"runner": self.runner.name, "device": probes.machine(), **probes.versions()}
+        self._facts = {
+            "runner": self.runner.name,
+            "device": devices.machine(),
+            **devices.versions(),
+        }
         self._facts["kopt.compile"] = recompiling.arguments(self.model)
         if reason:
             self._facts["runner.reason"] = reason

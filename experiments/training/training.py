@@ -11,16 +11,17 @@ import numpy as np
 from keras import ops
 from keras.optimizers.schedules import LearningRateSchedule
 
-from kopt.backend import backend, dtype_of
+from kopt.backend import dtype_of, storage
 from kopt.backend.keras_internals import call_counter, rate_source
+from kopt.integration.wrappers import inner_optimizer, within
 from kopt.optimizer import Optimizer
-from kopt.wrappers import within
 
 from ..contenders import groups, schedules
 from ..contenders.contender import Contender
 from ..contenders.specs import settings_of
 from ..records import RATE, Trial
 from . import probes
+from .backend import operations
 from .setup import Setup
 
 Row = dict[str, float]
@@ -37,7 +38,7 @@ class _Adjustable(LearningRateSchedule):
         self._shape = schedules.build(name, 1.0)
 
     def __call__(self, step: Any) -> Any:
-        peak, updates = ops.unstack(backend.read(self.dials))
+        peak, updates = ops.unstack(storage.read(self.dials))
         return peak * self._shape.at(step, updates)
 
     def get_config(self) -> dict[str, Any]:
@@ -69,8 +70,8 @@ class Training:
         self.seconds = 0.0
         self._schedule: _Adjustable | None = None
         with setup.scope():
-            self.inner = self._make_optimizer(trial)
-            self.optimizer = setup.join(contender.spec, self.inner)
+            self.optimizer = setup.join(contender.spec, self._make_optimizer(trial))
+            self.inner = inner_optimizer(self.optimizer)
             self.state_bytes = probes.bytes_of(self.optimizer.variables)
             self.probe = self.probe_kind(self.optimizer, contender.batches)
         self._first_state = [_in_short(v.value) for v in self.optimizer.variables]
@@ -115,14 +116,14 @@ class Training:
             pairs = zip(self.optimizer.variables, self._first_state, strict=True)
             self._shelved = [v for v, first in pairs if len(first.shape) < len(v.shape)]
             for variable in self._shelved:
-                backend.resize(variable, (0,))
+                operations.resize(variable, (0,))
 
     def begin(self, split: Any) -> None:
         """Start afresh, on these training data."""
         self.split, self.seconds = split, 0.0
         while self._shelved:
             variable = self._shelved.pop()
-            backend.resize(variable, tuple(variable.shape))
+            operations.resize(variable, tuple(variable.shape))
         self._reset()
         self._prepare()
 
@@ -134,8 +135,8 @@ class Training:
         self.setup.use(self.optimizer)
         for part in within(self.inner):
             # A reset puts back the hyperparameters that it was built with.
-            part._settings.on_change()
-            part._fit_schedule(0, self.contender.epochs * self.batches)
+            part.settings.refresh()
+            part.rate.fit_to(0, self.contender.epochs * self.batches)
         if self._schedule:
             updates = self.contender.updates(self.hyperparameters, self.batches)
             self._schedule.dials.assign(np.array([self.hyperparameters[RATE], updates], "float32"))
@@ -156,7 +157,7 @@ class Training:
             is_kopts = isinstance(self.inner, Optimizer)
             count = self.inner.iterations if is_kopts else call_counter(self.inner)
             step = ops.maximum(ops.convert_to_tensor(count) - steps_back, 0)
-            return self.inner._rate_at(step) if is_kopts else source(step)
+            return self.inner.rate.at(step) if is_kopts else source(step)
         # A `MultiOptimizer` has none.
         return ops.convert_to_tensor(getattr(self.inner, RATE, math.nan))
 
@@ -167,7 +168,7 @@ class Training:
         """What is logged of an epoch that has just ended, as tensors."""
         pairs = zip(self.model.trainable_variables, weights_before, strict=True)
         return {
-            "update_norm": probes.length([backend.read(v) - old for v, old in pairs]),
+            "update_norm": probes.length([storage.read(v) - old for v, old in pairs]),
             "learning_rate": self._rate(1),
             "updates": ops.convert_to_tensor(self.inner.iterations),
         }
@@ -183,8 +184,8 @@ class CompiledTraining(Training):
     def __init__(self, setup: Setup, contender: Contender, trial: Trial, split: Any) -> None:
         super().__init__(setup, contender, trial, split)
         for part in within(self.inner):
-            # The epochs last as long as its schedule, and XLA couldn't take a step that watches it.
-            part._is_in_fit = True
+            # The epochs last as long as its schedule.
+            part.rate.is_in_fit = True
 
     def swap_weights(self, averaged: bool) -> None:
         """Move to a Schedule-Free optimizer's averaged or training weights."""

@@ -11,7 +11,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from ..backend import backend, dtype_of, working_dtype
+from .. import backend
+from ..backend import dtype_of, stepping, working_dtype
 from ..model.roles import set_role
 from ..optimizer import Optimizer
 
@@ -48,7 +49,7 @@ class Subject:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.kind, self.config = type(optimizer), optimizer.get_config()
-        self.name = optimizer._algorithm_name
+        self.name = optimizer.algorithm_name
         self.rate = float(ops.convert_to_numpy(optimizer.learning_rate))
 
     def __call__(self, **settings: Any) -> Optimizer:
@@ -59,6 +60,22 @@ class Subject:
 
     def schedule(self) -> Any:
         return keras.optimizers.schedules.ExponentialDecay(self.rate, 1, 0.8)
+
+    def busy_settings(self) -> dict[str, Any]:
+        """Many features at once, so that one training run covers how they interact."""
+        return {
+            "learning_rate": self.schedule(),
+            "global_clipnorm": 2.0,
+            "weight_decay": 0.1,
+            "exclude_from_weight_decay": ["bias_0", "scalar"],
+            "use_ema": True,
+            "ema_momentum": 0.5,
+            "ema_overwrite_frequency": 5,
+        }
+
+    def resumable_model(self) -> keras.Model:
+        # Two batches to an update and three to an epoch: every other epoch ends in mid-update.
+        return model(self(gradient_accumulation_steps=2, **self.busy_settings()))
 
 
 @keras.saving.register_keras_serializable("kopt.testing")
@@ -117,6 +134,11 @@ def values(weights: Sequence[Any]) -> Weights:
     return {name_of(w): np.asarray(ops.convert_to_numpy(w), "float64") for w in weights}
 
 
+def snapshot(network: keras.Model) -> Weights:
+    everything = [*network.weights, *network.optimizer.variables]
+    return {f"{i} {v.name}": ops.convert_to_numpy(v) for i, v in enumerate(everything)}
+
+
 def load(weights: Sequence[Any], new: Weights) -> None:
     for w in weights:
         w.assign(new[name_of(w)].astype(working_dtype(w)))
@@ -131,8 +153,9 @@ def gradients(weights: Sequence[Any], step: int, curvature: float = 0.5) -> list
     ]
 
 
-def native(name: str = backend.name) -> Any:
-    return importlib.import_module(name)
+def native() -> Any:
+    """The backend's own package."""
+    return importlib.import_module(backend.name)
 
 
 @contextlib.contextmanager
@@ -146,7 +169,7 @@ def op_by_op() -> Iterator[None]:
             stack.callback(config.run_functions_eagerly, config.functions_run_eagerly())
             config.run_functions_eagerly(True)
         elif backend.name == "torch":
-            stack.enter_context(mock.patch.object(backend, "replays", False))
+            stack.enter_context(mock.patch.object(stepping, "replays", False))
         yield
 
 

@@ -11,7 +11,7 @@ from keras import layers
 from kopt.experiments import Comparison, KoptError, Problem, compare
 from kopt.experiments.storage import archive
 from kopt.experiments.storage.client import Client
-from kopt.experiments.training import probes
+from kopt.experiments.training.backend import devices
 from kopt.experiments.training.trainer import Trainer
 from support.lab import QUICK, X, Y, client, logged, losses, regressor, summaries, tiny
 
@@ -112,7 +112,7 @@ def test_only_what_is_missing_is_run(folder, monkeypatch):
     assert counts == whole and losses(fresh.rows) == losses(first.rows)
     assert added("sgd")[0].study.key == fresh.study.key != first.study.key
     with monkeypatch.context() as patch:
-        patch.setattr(probes, "machine", lambda: "another device")
+        patch.setattr(devices, "machine", lambda: "another device")
         assert added("sgd")[1] == whole
 
     moved = folder.rename(folder.with_name("moved #1"))

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import pandas as pd
 
-from kopt.metrics import BalancedAccuracy
+from kopt.integration.metrics import BalancedAccuracy
 
 from ...errors import KoptError
 from ..models import mlp

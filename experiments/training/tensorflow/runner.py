@@ -7,11 +7,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from kopt.backend import backend
-
 from ...contenders.contender import Contender
 from ...records import Trial, digest
 from ...seeding import seed_all
+from ..backend import operations
 from ..runner import CompiledRunner
 from ..setup import Setup, Watcher
 from ..training import CompiledTraining
@@ -61,7 +60,7 @@ class TensorFlowRunner(CompiledRunner):
     def _compile(self, contender: Contender, trial: Trial, split: Any) -> TensorFlowTraining:
         seed_all(trial.seed)
         # Inside one XLA loop, a variable has no price that packing would save.
-        with backend.unpacked() if self._suits_xla else contextlib.nullcontext():
+        with operations.unpacked() if self._suits_xla else contextlib.nullcontext():
             return TensorFlowTraining(self.setup, contender, trial, split, self._is_random)
 
     def _assign(self, values: list[Any]) -> None:
