@@ -30,8 +30,8 @@ def write(path: Path, rows: int) -> None:
 
 
 def read(path: Path) -> None:
-    from kopt.experiments.problems.tables.options import Options
-    from kopt.experiments.problems.tables.problem import TableProblem
+    from kopt.experiments.tables.options import Options
+    from kopt.experiments.tables.problem import TableProblem
 
     size, before, start = path.stat().st_size, psutil.Process().memory_info().rss, time.monotonic()
     problem = TableProblem(path, Options(target="y"))

@@ -1,16 +1,7 @@
-"""Train small models with each optimizer, log them to MLflow, and say which is best."""
+"""Train models with each optimizer, log them to MLflow, and say which is best."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from .errors import KoptError
-    from .one_run import train
-    from .prediction import predict
-    from .problems.problem import Problem
-    from .report.comparison import Comparison
-    from .storage.callback import TrackingCallback
-    from .study import compare
+from typing import Any
 
 __all__ = ["Comparison", "KoptError", "Problem", "TrackingCallback", "compare", "predict", "train"]
 
@@ -19,10 +10,10 @@ _HOMES = {
     "Comparison": ".report.comparison",
     "KoptError": ".errors",
     "Problem": ".problems.problem",
-    "TrackingCallback": ".storage.callback",
-    "compare": ".study",
-    "predict": ".prediction",
-    "train": ".one_run",
+    "TrackingCallback": ".tracking.callback",
+    "compare": ".api.compare",
+    "predict": ".api.predict",
+    "train": ".api.train",
 }
 
 

@@ -11,8 +11,9 @@ from pathlib import Path
 from .errors import KoptError
 
 
-def check_writable(path: Path, suffixes: Sequence[str]) -> None:
+def check_writable(file: str | Path, suffixes: Sequence[str]) -> Path:
     """Fail before the training, not after it."""
+    path = Path(file)
     if path.suffix.lower() not in suffixes or not path.parent.is_dir() or path.is_dir():
         raise KoptError(
             f"Can't write {path}: name a {', '.join(suffixes)} file in a folder that exists."
@@ -23,6 +24,7 @@ def check_writable(path: Path, suffixes: Sequence[str]) -> None:
         tempfile.TemporaryFile(dir=path.resolve().parent).close()
     except OSError as error:
         raise KoptError(f"Can't write {path}: {error.strerror}.") from error
+    return path
 
 
 @contextlib.contextmanager

@@ -11,7 +11,9 @@ from typing import Any, Literal
 Phase = Literal["tune", "final", "default", "race"]
 Range = tuple[float, float]
 RATE = "learning_rate"
-FORMAT = 2
+FIXED_LENGTH, FRESH_STATISTICS = "kopt.fixed_length", "kopt.fresh_statistics"
+"""Facts about a run: its schedule can't fit itself to a `fit`; its batch norms were refreshed."""
+FORMAT = 3
 """That of runs in the store."""
 
 
@@ -46,11 +48,13 @@ class Trial:
     """One training run of a contender. `tuned` has the hyperparameters that tuning chose.
 
     The seed decides the first weights, the batches' order and, where kopt makes it, the split.
+    `steps` is the number of batches to train on, if that isn't all of the contender's epochs.
     """
 
     phase: Phase
     seed: int
     tuned: Mapping[str, Any]
+    steps: int | None = None
 
     @property
     def sees_test(self) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import keras
 import numpy as np
 
-from kopt.backend.keras_models import global_seed_kept, seed_global_generator
+from kopt.backend.keras_globals import global_seed_kept, seed_global_generator
 
 ODD_SEED = 104_729
 """For fingerprints. Under seed 0, a global generator looks just like one fixed at 0."""

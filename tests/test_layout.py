@@ -15,10 +15,10 @@ import pytest
 import kopt
 
 ROOT = Path(__file__).parents[1]
-LAB = "cli study one_run prediction planning publishing report execution protocol storage "
-LAB += "training analysis contenders problems records"
-CORE = "testing integration algorithms optimizer state engine settings model "
-CORE += "schedules rules backend"
+LAB = "cli api tracking report execution protocol storage training analysis contenders tables "
+LAB += "problems seeding userfiles files records errors"
+CORE = "_api testing integration algorithms optimizer state engine settings model "
+CORE += "schedules rules docstrings backend"
 
 
 def name_of(file):
@@ -52,23 +52,25 @@ def test_there_is_no_import_circle():
 
 @pytest.mark.parametrize(("package", "order"), [("kopt", CORE), ("kopt.experiments", LAB)])
 def test_imports_point_down(package, order):
-    def floor(name):
-        room = name.removeprefix(f"{package}.").partition(".")[0]
-        return (
-            order.split().index(room)
-            if name.startswith(package) and room in order.split()
-            else None
-        )
+    def room(name):
+        return name.removeprefix(f"{package}.").partition(".")[0]
 
-    pairs = [(a, b) for a in FILES for b in IMPORTS[a] if None not in (floor(a), floor(b))]
-    assert pairs and [(a, b) for a, b in pairs if floor(b) < floor(a)] == []
+    own = [x for x in FILES if x.startswith(f"{package}.") and room(x) != "experiments"]
+    floors = {name: order.split().index(room(name)) for name in own}
+    assert {room(name) for name in own} == set(order.split())
+    assert [(a, b) for a in own for b in IMPORTS[a] if floors.get(b, 99) < floors[a]] == []
+
+
+@pytest.mark.parametrize("top", ["kopt", "experiments"])
+def test_a_packages_top_holds_few_loose_files(top):
+    assert len([*(ROOT / top).glob("*.py")]) <= 8
 
 
 @pytest.mark.parametrize(
     ("library", "rooms"),
     [
-        ("tensorflow", ("kopt.backend.tensorflow", "kopt.experiments.training.tensorflow")),
-        ("jax", ("kopt.backend.jax", "kopt.experiments.training.jax")),
+        ("tensorflow", ("kopt.backend.tensorflow", "kopt.experiments.training.runners.tensorflow")),
+        ("jax", ("kopt.backend.jax", "kopt.experiments.training.runners.jax")),
         ("torch", ("kopt.backend.torch",)),
         ("mlflow", ("kopt.experiments.storage.client", "kopt.experiments.storage.bulk")),
         ("pandas", ("kopt.experiments",)),

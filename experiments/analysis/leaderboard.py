@@ -4,7 +4,7 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,6 +43,10 @@ class Standing:
     @property
     def finals(self) -> list[Run]:
         return self.setting.runs
+
+    @property
+    def facts(self) -> Mapping[str, str]:
+        return self.finals[0].result.facts
 
     @property
     def diverged(self) -> int:

@@ -41,7 +41,7 @@ def start_keras() -> None:
         import keras
 
         if keras.backend.backend() == "tensorflow":
-            from ..training.tensorflow import start
+            from ..training.runners.tensorflow import start
 
             start.announce()
         elif importlib.util.find_spec("tensorflow"):

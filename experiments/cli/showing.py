@@ -35,7 +35,7 @@ def report(
     as_json: options.AsJson = False,
 ) -> None:
     """Rebuild the latest report from MLflow. Several problems get a performance profile."""
-    from .. import publishing
+    from ..api import publishing
     from ..report.files import PICTURES, prepare_folder, save_picture, write
     from ..storage import archive
     from ..storage.client import Client
@@ -64,7 +64,7 @@ def ui(
     experiment: options.Experiment = None,
 ) -> None:
     """Open the latest comparison in MLflow, served to this machine only."""
-    from .. import publishing
+    from ..api import publishing
     from ..storage import archive, server, view
     from ..storage.client import Client
     from ..storage.interface import StoreError
@@ -108,7 +108,7 @@ def paths(
     if backend.name != "tensorflow":
         raise KoptError(f"`kopt paths` runs on TensorFlow, but KERAS_BACKEND is {backend.name}.")
     from ..contenders.parsing import resolve
-    from ..training.tensorflow.paths import follow
+    from ..training.runners.tensorflow.paths import follow
 
     found = [follow(chosen, spec, steps) for spec in resolve(optimizer or ["classic"])]
     contours.draw(chosen, found, output)

@@ -1,32 +1,37 @@
 """The subcommands that train a model or use one."""
 
-import functools
 import shlex
 import sys
-import time as clock
+import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
+from ..api import loading
 from ..errors import TrainingError
-from ..execution import budget as budgets
+from ..execution.budget import Budget
 from ..execution.gpus import share_gpus
-from ..problems.tables import options as table_options
 from ..report.console import Console
 from ..storage import uris
+from ..tables import options as table_options
 from . import options, quiet
 from .showing import present
 
 
-def _start(problem: str) -> None:
-    from .. import problems
+def _for_python(given: dict[str, Any]) -> dict[str, Any]:
+    """A command's arguments as the function's. The command prints the JSON itself."""
+    arguments = given | given["table"]
+    return {k: x for k, x in arguments.items() if x is not None and k not in ("table", "json")}
 
-    problems.check_name(problem)
+
+def _start(problem: str) -> None:
+    loading.check_name(problem)
     quiet.start_keras()
 
 
+@options.with_table_options(table_options.ALL)
 def compare(
     problem: options.ProblemName = "digits",
     optimizer: options.Optimizers = None,
@@ -52,18 +57,6 @@ def compare(
     space: Annotated[
         list[str] | None, Option(help="A range to tune, as NAME=LOW:HIGH. Repeat for more.")
     ] = None,
-    target: options.Target = None,
-    task: options.Task = None,
-    group: options.Group = None,
-    time: options.Time = None,
-    drop: options.Drop = None,
-    keep: options.Keep = None,
-    categorical: options.Categorical = None,
-    separator: options.Separator = None,
-    sheet: options.Sheet = None,
-    decimal: options.Decimal = None,
-    dates: options.Dates = None,
-    early_stopping: options.EarlyStopping = None,
     data_dir: options.DataDir = None,
     jobs: Annotated[
         int | None, Option(help="Local processes to use; by default, idle cores help a long study.")
@@ -84,50 +77,26 @@ def compare(
     save: Annotated[
         Path | None, Option(help="Write the winner's model to this .keras file.")
     ] = None,
-    as_json: options.AsJson = False,
+    json: options.AsJson = False,
+    **table: Any,
 ) -> None:
     """Tune each optimizer alike, and say which is best."""
-    began, allowed = clock.monotonic(), budgets.seconds_of(budget)
-    was_interrupted = False
+    arguments = _for_python(locals())
+    limit, was_interrupted = Budget(budget), False
     if scheduler or (jobs and jobs > 1):
         share_gpus()
-    table = table_options.among(locals())
-    with quiet.stdout_reserved(as_json):
+    with quiet.stdout_reserved(json):
         _start(problem)
-        from .. import study
+        from ..api.compare import compare
         from ..report.comparison import Interrupted
 
-        run = functools.partial(
-            study.compare,
-            problem,
-            optimizer or "default",
-            metric=metric,
-            # Starting up has used some of it.
-            budget=budget and f"{max(0.1, allowed - (clock.monotonic() - began)):f}",
-            trials=trials,
-            seeds=seeds,
-            epochs=epochs,
-            batch_size=batch_size,
-            schedule=schedule,
-            space=space,
-            jobs=jobs,
-            scheduler=scheduler,
-            tracking_uri=tracking_uri,
-            experiment=experiment,
-            data_dir=data_dir,
-            **table,
-            fresh=fresh,
-            resume=resume,
-            output=output,
-            picture=picture,
-            save=save,
-            verbose="progress",
-        )
+        # Starting up has used some of the budget.
+        arguments["budget"] = budget and f"{max(0.1, limit.end - time.monotonic()):f}"
         try:
-            comparison = run()
+            comparison = compare(**arguments, verbose="progress")
         except Interrupted as stop:
             comparison, was_interrupted = stop.comparison, True
-    present([comparison], as_json)
+    present([comparison], json)
     if was_interrupted:
         command = _resuming(comparison.study.is_proven, tracking_uri)
         Console(stderr=True).print(f"\nTo carry on, run: {command}", soft_wrap=True)
@@ -143,6 +112,7 @@ def _resuming(is_proven: bool, tracking_uri: str | None) -> str:
     return shlex.join(words if is_proven or "--resume" in words else [*words, "--resume"])
 
 
+@options.with_table_options(table_options.ALL)
 def train(
     problem: options.ProblemName = "digits",
     optimizer: Annotated[
@@ -153,64 +123,38 @@ def train(
     schedule: Annotated[str, Option(help="As for compare.")] = "constant",
     seed: Annotated[int, Option(help="Decides the first weights and the batch order.")] = 1,
     save: Annotated[Path | None, Option(help="Write the model to this .keras file.")] = None,
-    target: options.Target = None,
-    task: options.Task = None,
-    group: options.Group = None,
-    time: options.Time = None,
-    drop: options.Drop = None,
-    keep: options.Keep = None,
-    categorical: options.Categorical = None,
-    separator: options.Separator = None,
-    sheet: options.Sheet = None,
-    decimal: options.Decimal = None,
-    dates: options.Dates = None,
-    early_stopping: options.EarlyStopping = None,
     data_dir: options.DataDir = None,
     tracking_uri: options.TrackingUri = None,
     experiment: options.Experiment = None,
-    as_json: options.AsJson = False,
+    json: options.AsJson = False,
+    **table: Any,
 ) -> None:
     """Train once, at the optimizer's given settings."""
-    table = table_options.among(locals())
-    with quiet.stdout_reserved(as_json):
+    arguments = _for_python(locals())
+    with quiet.stdout_reserved(json):
         _start(problem)
-        from .. import one_run
+        from ..api.train import train
         from ..report import terminal
 
-        run = one_run.train(
-            problem,
-            optimizer or "adam",
-            epochs=epochs,
-            batch_size=batch_size,
-            schedule=schedule,
-            seed=seed,
-            save=save,
-            tracking_uri=tracking_uri,
-            experiment=experiment,
-            data_dir=data_dir,
-            **table,
-        )
+        run = train(**arguments)
     result = run.result
     if result.error:
         raise TrainingError(f"{run.entry.name} failed. {result.error}")
-    terminal.show_run(run, save, Console(stderr=as_json))
-    if as_json:
+    terminal.show_run(run, save, Console(stderr=json))
+    if json:
         terminal.print_run_json(run)
     raise typer.Exit(1 if result.diverged else 0)
 
 
+@options.with_table_options(table_options.FOR_READING)
 def predict(
     model: Annotated[Path, Argument(help="A .keras file that --save wrote from a table.")],
     file: Annotated[Path, Argument(help="A table with the same columns, in any order.")],
-    separator: options.Separator = None,
-    sheet: options.Sheet = None,
-    decimal: options.Decimal = None,
-    dates: options.Dates = None,
+    **table: Any,
 ) -> None:
     """Print a prediction for each row of a table, as CSV."""
     quiet.start_keras()
-    from .. import prediction
+    from ..api.predict import predict
     from ..report import terminal
 
-    reading = {"separator": separator, "sheet": sheet, "decimal": decimal, "dates": dates}
-    terminal.print_csv(prediction.predict(model, file, **reading))
+    terminal.print_csv(predict(model, file, **table))

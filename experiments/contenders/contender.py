@@ -11,6 +11,8 @@ from kopt.integration.wrappers import within
 
 from ..errors import KoptError, unknown, whole_number
 from ..problems.problem import Problem
+from ..problems.streams import Stream
+from ..records import FIXED_LENGTH, FRESH_STATISTICS, RATE, Entry
 from . import names, parsing, schedules
 from .specs import OptimizerSpec
 
@@ -27,6 +29,13 @@ class Contender:
     batches: int
     """In one epoch."""
 
+    @property
+    def steps(self) -> int:
+        return self.epochs * self.batches
+
+    def entry(self, key: str) -> Entry:
+        return Entry(key, self.name, self.spec.label, self.batch_size, self.schedule)
+
     def hyperparameters(self, tuned: Mapping[str, Any]) -> dict[str, Any]:
         """All of them, with the peak rate for `learning_rate`."""
         return self._defaults | dict(tuned)
@@ -35,30 +44,40 @@ class Contender:
     def _defaults(self) -> dict[str, Any]:
         return self.spec.defaults()
 
-    def scheduled(self, tuned: Mapping[str, Any], fixed: bool = False) -> dict[str, Any]:
+    def scheduled(self, tuned: Mapping[str, Any], steps: int | None = None) -> dict[str, Any]:
         """The tuned values, with the schedule for `learning_rate`.
 
-        It fits itself to any `fit`, unless it is `fixed` or Keras's optimizer needs it to be.
+        It fits itself to any `fit`, unless it is given its `steps`, or the optimizer is Keras's.
         """
         if self.schedule == "constant":
             return dict(tuned)
         values = self.hyperparameters(tuned)
-        updates = self.updates(values, self.batches) if fixed or not self.spec.is_kopts else None
-        return {
-            **tuned,
-            "learning_rate": schedules.build(self.schedule, values["learning_rate"], updates),
-        }
+        is_fixed = steps or not self.spec.is_kopts
+        updates = self.updates(values, steps or self.steps) if is_fixed else None
+        return {**tuned, RATE: schedules.build(self.schedule, values[RATE], updates)}
 
-    def updates(self, hyperparameters: Mapping[str, Any], batches: int) -> int:
+    def updates(self, hyperparameters: Mapping[str, Any], steps: int) -> int:
         """How far a schedule counts. Keras's optimizers show it batches, and kopt's updates."""
         group = hyperparameters.get("gradient_accumulation_steps") if self.spec.is_kopts else None
-        return max(1, self.epochs * batches // (group or 1))
+        return max(1, steps // (group or 1))
 
-    def optimizer(self, tuned: Mapping[str, Any], fixed: bool = False) -> Any:
-        return self.spec.make(self.scheduled(tuned, fixed))
+    def optimizer(self, tuned: Mapping[str, Any], steps: int | None = None) -> Any:
+        return self.spec.make(self.scheduled(tuned, steps))
 
-    def code(self, tuned: Mapping[str, Any], fixed: bool = False) -> str:
-        return self.spec.code(self.scheduled(tuned, fixed))
+    def code(self, tuned: Mapping[str, Any], steps: int | None = None) -> str:
+        return self.spec.code(self.scheduled(tuned, steps))
+
+    @property
+    def facts(self) -> dict[str, str]:
+        """What a report needs to know about its `code`."""
+        rate = self.scheduled({}).get(RATE, self.spec.given.get(RATE))
+        length = getattr(rate, "steps", None) or getattr(rate, "decay_steps", None)
+        facts = {
+            "kopt.imports": "\n".join(dict.fromkeys(self.spec.imports)),
+            FIXED_LENGTH: "true" if length else "",
+            FRESH_STATISTICS: "true" if self.spec.options.get("refresh_batch_norm") else "",
+        }
+        return {name: x for name, x in facts.items() if x}
 
 
 def _several(value: Any) -> list[Any]:
@@ -66,7 +85,7 @@ def _several(value: Any) -> list[Any]:
 
 
 def _batch_size(problem: Problem, value: Any) -> int | str:
-    if problem.train.is_stream:
+    if isinstance(problem.train, Stream):
         if value is not None:
             raise KoptError("A stream brings its own batches, so leave the batch size out.")
         return "stream"

@@ -3,6 +3,7 @@
 import datetime
 import math
 import re
+import time
 from typing import Any
 
 from ..errors import KoptError
@@ -26,6 +27,17 @@ def seconds_of(budget: Any) -> float:
     return seconds
 
 
-def for_training(seconds: float, contenders: int) -> float:
-    """The report's figures take a few seconds of the budget."""
-    return seconds - min(seconds / 2, 2 + 0.25 * contenders)
+class Budget:
+    """A study's time, from now on.
+
+    Attributes:
+        end: On the clock of `time.monotonic`.
+    """
+
+    def __init__(self, budget: Any) -> None:
+        self.seconds = seconds_of(budget)
+        self.end = time.monotonic() + self.seconds
+
+    def end_of_training(self, contenders: int) -> float:
+        """The report's figures take a few seconds of the budget."""
+        return self.end - min(self.seconds / 2, 2 + 0.25 * contenders)

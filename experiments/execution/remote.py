@@ -17,7 +17,7 @@ from ..contenders.contender import Contender
 from ..errors import KoptError, describe
 from ..problems.problem import Problem
 from ..records import Result, Trial
-from ..training import keras_settings
+from ..training.backend import keras_settings
 from ..training.trainer import Trainer
 
 
@@ -57,7 +57,10 @@ def work(study: str, package: bytes | None, task: bytes) -> Any:
             userfiles.forget()
             settings, problem = cloudpickle.loads(package)
             keras_settings.apply(settings)
-            _current[study] = settings, Trainer(problems.load(problem))
+            _current[study] = (
+                settings,
+                Trainer(problems.load(problem) if isinstance(problem, str) else problem),
+            )
             # Otherwise each full collection walks the million objects that the imports made.
             gc.collect()
             gc.freeze()

@@ -2,10 +2,10 @@
 
 import importlib
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .. import userfiles
-from ..errors import KoptError, describe, unknown
+from ..errors import KoptError, describe
 
 if TYPE_CHECKING:
     from .problem import Problem
@@ -24,54 +24,21 @@ BUILT_IN: dict[str, tuple[str, str, tuple[str, ...], str]] = {
     "fashion-mlp": ("fashion", "problem", ("mlp",), "Fashion-MNIST, MLP 784-128-10 (a download)"),
     "fashion-cnn": ("fashion", "problem", ("cnn",), "Fashion-MNIST, two convolutions (a download)"),
 }
-_TEXT = (".csv", ".tsv", ".txt")
-TABLE_SUFFIXES = (*_TEXT, *(f"{x}.gz" for x in _TEXT), ".xlsx", ".parquet", ".pq")
 
 
-def _spelled(text: str) -> str:
-    return text.strip().lower().replace("_", "-")
+def spelled(name: str) -> str:
+    return name.strip().lower().replace("_", "-")
 
 
-def check_name(text: str) -> None:
-    name = _spelled(text)
-    if name in BUILT_IN or name.endswith(TABLE_SUFFIXES) or userfiles.is_reference(text):
-        return
-    if Path(text).is_file():
-        raise KoptError(f"Can't read {text}. Tables must be CSV, TSV, Parquet or .xlsx files.")
-    raise unknown("problem", text, BUILT_IN)
-
-
-def load(problem: Any, data_dir: str | Path | None = None, **table_options: Any) -> "Problem":
-    """The problem for a built-in name, a table, `file.py:name`, or a `Problem`."""
-    import pandas as pd
-
-    from .problem import Problem
-
-    is_frame = isinstance(problem, pd.DataFrame)
-    text = "" if is_frame or isinstance(problem, Problem) else str(problem)
-    name = _spelled(text)
-    if not (is_frame or isinstance(problem, Problem)):
-        check_name(text)
-    given = {option: x for option, x in table_options.items() if x is not None}
-    if data_dir is not None and not name.startswith("fashion-"):
-        raise KoptError("--data-dir is for the Fashion-MNIST problems only.")
-    if is_frame or name.endswith(TABLE_SUFFIXES):
-        from .tables.options import Options
-        from .tables.problem import TableProblem
-
-        return TableProblem(problem if is_frame else Path(text), Options(**given))
-    if given:
-        raise KoptError(f"--{next(iter(given)).replace('_', '-')} is for tables only.")
-    if not text:
-        return problem
-    if name in BUILT_IN:
-        module, function, arguments, _ = BUILT_IN[name]
-        options = {"data_dir": Path(data_dir)} if data_dir else {}
-        make = getattr(importlib.import_module(f".builtin.{module}", __name__), function)
-        found = make(*arguments, **options)
-        found.name, found.is_small = name, True
-        return found
-    return _from_file(text)
+def load(name: str, data_dir: str | Path | None = None) -> "Problem":
+    """A built-in problem, or that of `file.py:name`."""
+    if spelled(name) not in BUILT_IN:
+        return _from_file(name)
+    module, function, arguments, _ = BUILT_IN[spelled(name)]
+    make = getattr(importlib.import_module(f".builtin.{module}", __name__), function)
+    found = make(*arguments, **{"data_dir": Path(data_dir)} if data_dir else {})
+    found.name, found.is_small = spelled(name), True
+    return found
 
 
 def _from_file(reference: str) -> "Problem":

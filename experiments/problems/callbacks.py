@@ -1,19 +1,16 @@
 """A problem's callbacks, and what they need of a trial."""
 
-import dis
-from collections.abc import Callable, Iterator
-from types import CodeType
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import keras
 from keras import callbacks
 
 from ..errors import KoptError, describe
-from ..userfiles import is_library
 
 Callback: TypeAlias = keras.callbacks.Callback
-_RATE_SETTERS = (callbacks.ReduceLROnPlateau, callbacks.LearningRateScheduler)
-_BETWEEN_EPOCHS = (callbacks.EarlyStopping, callbacks.TerminateOnNaN, *_RATE_SETTERS)
+RATE_SETTERS = (callbacks.ReduceLROnPlateau, callbacks.LearningRateScheduler)
+_BETWEEN_EPOCHS = (callbacks.EarlyStopping, callbacks.TerminateOnNaN, *RATE_SETTERS)
 WRITERS = {
     callbacks.ModelCheckpoint: "filepath",
     callbacks.CSVLogger: "filename",
@@ -50,20 +47,3 @@ def may_watch_validation(callback: Callback) -> bool:
     if type(callback) in _BETWEEN_EPOCHS:
         return getattr(callback, "monitor", "").startswith("val_")
     return True
-
-
-def sets_rate(callback: Callback) -> bool:
-    return isinstance(callback, _RATE_SETTERS) or any(map(_assigns_rate, _code_of(callback)))
-
-
-def _code_of(callback: Callback) -> Iterator[CodeType]:
-    """That of its own methods, and of the functions that it holds, as a `LambdaCallback` does."""
-    owners = [callback, *(x for x in type(callback).__mro__ if not is_library(x.__module__))]
-    return (x.__code__ for owner in owners for x in vars(owner).values() if hasattr(x, "__code__"))
-
-
-def _assigns_rate(code: CodeType) -> bool:
-    stored = {x.argval for x in dis.get_instructions(code) if x.opname == "STORE_ATTR"}
-    mentioned = {*code.co_names, *(x for x in code.co_consts if isinstance(x, str))}
-    setters = {"assign", "setattr", "set_value"}
-    return "learning_rate" in stored or ("learning_rate" in mentioned and bool(mentioned & setters))

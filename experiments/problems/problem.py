@@ -13,17 +13,23 @@ from . import callbacks as trial_callbacks
 from . import weighting
 from .resampling import Pool, Resampler, classes_of
 from .splits import Arrays
-from .streams import Stream, is_stream
+from .streams import Split, Stream, is_stream
 
 _SMALL_MODELS_BATCH = 512
 
 
 class Splits(NamedTuple):
-    train: Any
-    validation: Any
-    test: Any
-    stopping: Any = None
+    train: Split
+    validation: Split
+    test: Split | None
+    stopping: Split | None = None
     """The callbacks' validation data, where the rows that score a trial are kept from them."""
+
+
+def _split(data: Any, name: str) -> Split:
+    if data is None:
+        raise KoptError(f"`{name}` must be (x, y), (x, y, sample_weight) or a stream of batches.")
+    return Stream(data, name) if is_stream(data) else Arrays(data, name)
 
 
 class Problem:
@@ -77,66 +83,61 @@ class Problem:
         self.epochs, self.callbacks = epochs, callbacks
         self.class_weight = None if class_weight is None else weighting.checked(class_weight)
         examples = trial_callbacks.for_comparison(callbacks)
-        self.sets_rate = any(map(trial_callbacks.sets_rate, examples))
+        self.sets_rate = any(isinstance(x, trial_callbacks.RATE_SETTERS) for x in examples)
         self._is_watched = any(map(trial_callbacks.may_watch_validation, examples))
         self.batch_size = whole_number("batch_size", batch_size, 1, 10**9)
         self.source: str | None = None
         # Keras's when the first model was built, so that all later ones get the same names.
         self.numbering: dict[str, int] | None = None
         self.pool = train if isinstance(train, Pool) else None
-        given = {"train": None if self.pool else train, "validation": validation, "test": test}
-        splits = [
-            None if data is None else (Stream if is_stream(data) else Arrays)(data, split)
-            for split, data in given.items()
-        ]
         self.split_seed: int | None = None
         self._latest: tuple[int, Splits] | None = None
+        self._test = None if test is None else _split(test, "test")
         if not self.pool:
-            self._plan_splits(Splits(*splits), groups)
+            held_out = None if validation is None else _split(validation, "validation")
+            self._plan_splits(_split(train, "train"), held_out, groups)
 
     @functools.cached_property
     def _first(self) -> Splits:
         return self.splits(0)
 
     @property
-    def train(self) -> Any:
+    def train(self) -> Split:
         return self._first.train
 
     @property
-    def validation(self) -> Any:
+    def validation(self) -> Split:
         return self._first.validation
 
     @property
-    def test(self) -> Any:
+    def test(self) -> Split | None:
         return self._first.test
 
     @property
-    def stopping(self) -> Any:
+    def stopping(self) -> Split | None:
         return self._first.stopping
 
-    def _weighted(self, train: Any) -> Any:
+    def _weighted(self, train: Split) -> Split:
         return train.weighted(self.class_weight) if self.class_weight else train
 
-    def _plan_splits(self, given: Splits, groups: Any) -> None:
-        whole, validation, test, _ = self._given = given
-        if whole is None:
-            raise KoptError("`train` must be (x, y), (x, y, sample_weight) or a stream of batches.")
-        if whole.is_stream and not validation:
-            raise KoptError("A stream can't be split, so give `validation=` too.")
-        if whole.is_stream or (validation and test):
+    def _plan_splits(self, whole: Split, validation: Split | None, groups: Any) -> None:
+        if isinstance(whole, Stream) or (validation and self._test):
+            if not validation:
+                raise KoptError("A stream can't be split, so give `validation=` too.")
             if groups is not None:
                 raise KoptError(
                     "`groups` only guides the splits that kopt makes, and here it makes none."
                 )
-            self._given = Splits(self._weighted(whole), validation, test)
+            self._given = Splits(self._weighted(whole), validation, self._test)
             return
-        classes = classes_of(whole.data[1]) if len(whole.data) > 1 else None
-        resampler = Resampler(whole.examples, classes, groups, with_test=not test)
+        data = whole.data
+        classes = classes_of(data[1]) if len(data) > 1 else None
+        resampler = Resampler(whole.examples, classes, groups, with_test=not self._test)
         if validation:
             train = self._weighted(whole.take(resampler.seen, "train"))
             self._given = Splits(train, validation, whole.take(resampler.test, "test"))
         else:
-            self.pool = Pool(resampler, lambda _: whole.data)
+            self.pool = Pool(resampler, lambda _: data)
 
     def splits(self, seed: int) -> Splits:
         """A replicate's data. `train`, `validation` and `test` hold those of seed 0."""
@@ -161,7 +162,7 @@ class Problem:
         return Splits(
             self._weighted(whole.take(train, "train")),
             whole.take(validation, "validation"),
-            whole.take(apart, "test") if len(apart) else self._given.test,
+            whole.take(apart, "test") if len(apart) else self._test,
             None if stopping is None else whole.take(stopping, "stopping"),
         )
 
@@ -169,7 +170,11 @@ class Problem:
         """For a contender that trains on batches of this size."""
         if self.is_small:
             return _SMALL_MODELS_BATCH
-        own = self.train.batch_length(batch_size) if self.train.is_stream else self.batch_size
+        own = (
+            self.train.batch_length(batch_size)
+            if isinstance(self.train, Stream)
+            else self.batch_size
+        )
         return own if isinstance(batch_size, str) else min(own, batch_size)
 
     def on_one_split(self, seed: int = 0) -> "Problem":

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -12,6 +12,9 @@ import pandas as pd
 
 from ..errors import KoptError
 from . import weighting
+
+Batch: TypeAlias = tuple[Any, ...]
+"""(x,), (x, y) or (x, y, sample weights)."""
 
 
 def hash_arrays(arrays: Iterable[Any], hasher: Any = None) -> str:
@@ -63,8 +66,6 @@ def _to_arrays(data: Any, split: str) -> Any:
 class Arrays:
     """(x, y) or (x, y, sample weights), each an array or a dict or tuple of them."""
 
-    is_stream = False
-
     def __init__(self, data: Any, split: str) -> None:
         parts = data if isinstance(data, tuple | list) and not _is_texts(data) else (data,)
         if not 1 <= len(parts) <= 3:
@@ -83,8 +84,11 @@ class Arrays:
     def map(self, function: Any) -> Any:
         return keras.tree.map_structure(lambda x: None if x is None else function(x), self.data)
 
+    def rows(self, rows: np.ndarray | slice) -> Batch:
+        return self.map(lambda x: x[rows])
+
     def take(self, rows: np.ndarray, split: str) -> "Arrays":
-        return Arrays(self.map(lambda x: x[rows]), split)
+        return Arrays(self.rows(rows), split)
 
     def weighted(self, class_weight: dict[int, float]) -> "Arrays":
         return Arrays(weighting.weighted(self.data, class_weight), "train")
@@ -95,8 +99,8 @@ class Arrays:
     def batch_count(self, batch_size: int | str) -> int:
         return math.ceil(self.examples / self.batch_length(batch_size))
 
-    def first_batch(self) -> Any:
-        return self.map(lambda x: x[:2])
+    def first_batch(self) -> Batch:
+        return self.rows(slice(2))
 
     @functools.cached_property
     def layout(self) -> str:
@@ -106,7 +110,7 @@ class Arrays:
     def fingerprint(self, epochs: int) -> str:
         return repr(self.map(lambda x: hash_arrays([x])))
 
-    def orders(self, seed: int) -> Iterator[np.ndarray]:
+    def epochs(self, seed: int) -> Iterator[np.ndarray]:
         """Each epoch's order of the rows. The seed alone decides them."""
         rng = np.random.default_rng(seed)
         while True:

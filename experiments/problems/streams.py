@@ -4,7 +4,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 
@@ -30,8 +30,6 @@ def is_stream(data: Any) -> bool:
 
 class Stream:
     """Batches from `tf.data`, a `PyDataset`, a `DataLoader`, or a function that makes one anew."""
-
-    is_stream = True
 
     def __init__(self, source: Any, split: str) -> None:
         self.source, self.split = source, split
@@ -131,6 +129,9 @@ class Stream:
 
         found = hashes(epochs)
         return digest(found) if hashes(1) == found[:1] else None
+
+
+Split: TypeAlias = Arrays | Stream
 
 
 def _whole_epoch(dataset: keras.utils.PyDataset) -> Iterator[Any]:

@@ -35,8 +35,8 @@ def show_run(run: Run, saved: Path | None, console: Console) -> None:
         console.print("Nothing was saved." if result.diverged else f"Saved {saved}")
 
 
-def show_notes(notes: Sequence[str]) -> None:
-    for note in notes:
+def show_start(notes: Sequence[str], machines: Sequence[str]) -> None:
+    for note in (*notes, f"Training with {' and '.join(machines)}."):
         Console(stderr=True).print(note, soft_wrap=True)
 
 

@@ -4,6 +4,7 @@ import math
 
 from ..analysis.leaderboard import Leaderboard, Standing
 from ..analysis.race import MARGIN
+from ..records import FIXED_LENGTH, FRESH_STATISTICS
 
 
 def counted(number: int, noun: str) -> str:
@@ -124,10 +125,6 @@ def _verdict(board: Leaderboard) -> str:
     return ("" if study.finished else "Unfinished. So far: ") + " ".join(sentences)
 
 
-def _is_refreshed(standing: Standing) -> bool:
-    return "refresh_batch_norm=True" in standing.finals[0].code
-
-
 def caveats(board: Leaderboard) -> list[str]:
     study, notes = board.study, []
     if not study.finished:
@@ -149,12 +146,12 @@ def caveats(board: Leaderboard) -> list[str]:
             notes.append(
                 f"{name}: validation loss was over 10% lower in an earlier epoch. Try fewer epochs."
             )
-        if "steps=" in board.best.finals[0].code and board.best is not board.users:
+        if FIXED_LENGTH in board.best.facts and board.best is not board.users:
             notes.append(
                 f"{name}: its schedule has a fixed length. "
                 "For other epochs or batches, change `steps=`."
             )
-    if board.users and any(_is_refreshed(x) for x in board.standings):
+    if board.users and any(FRESH_STATISTICS in x.facts for x in board.standings):
         notes.append(
             "The contenders get fresh batch-norm statistics, as their code says. Your optimizer "
             "runs untouched, so part of a gain against it may come from those."

@@ -8,11 +8,23 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ..errors import KoptError
-from ..records import FORMAT, RATE, Entry, Result, Run, Study, Trial, metric_name
+from ..records import (
+    FIXED_LENGTH,
+    FORMAT,
+    FRESH_STATISTICS,
+    RATE,
+    Entry,
+    Result,
+    Run,
+    Study,
+    Trial,
+    metric_name,
+)
 from .client import Point
 
 _OWN_PARAMS = ("optimizer", "contender", "study", "seed", "batch_size", "schedule", "epochs")
-_FACTS = ("compiled_as", "kopt.compile", "kopt.imports", "runner", "device", "timing", "version.")
+_FACTS: tuple[str, ...] = ("compiled_as", "runner", "device", "timing", "version.")
+_FACTS += ("kopt.compile", "kopt.imports", FIXED_LENGTH, FRESH_STATISTICS)
 
 
 def points(name: str, values: Iterable[float], first_step: int) -> Iterator[Point]:
@@ -43,10 +55,19 @@ def check_format(version: int) -> None:
         raise KoptError("These runs were logged by a newer kopt. Upgrade it to read them.")
 
 
+def _migrated(tags: dict[str, str]) -> dict[str, Any]:
+    """Before format 3, two facts stood only in a run's code."""
+    check_format(version := int(tags["kopt.format"]))
+    signs = {FIXED_LENGTH: r"\b(decay_)?steps=", FRESH_STATISTICS: "refresh_batch_norm=True"}
+    found = [
+        name for name, sign in signs.items() if version < 3 and re.search(sign, tags["kopt.code"])
+    ]
+    return tags | dict.fromkeys(found, "true")
+
+
 def decode(stored: Any) -> Run:
     """A run with the last point of each curve, which is all that a search returns."""
-    params, tags, metrics = stored.data.params, stored.data.tags, stored.data.metrics
-    check_format(int(tags["kopt.format"]))
+    params, tags, metrics = stored.data.params, _migrated(stored.data.tags), stored.data.metrics
     is_summary = re.compile(r"test_.*|compile_seconds|state_bytes").fullmatch
     result = Result(
         as_stored(params),

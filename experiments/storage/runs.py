@@ -11,14 +11,14 @@ from .client import Client
 
 
 class MlflowStorage:
-    """It can find the trials that had finished on these `inputs`.
+    """It can find the trials that had finished on these `inputs`, which is the problem's key.
 
     It first reads the runs that this very comparison used before. Only for a trial that isn't among
     them does it read the other runs of that trial's contender.
     """
 
     def __init__(self, store: Client, experiment: str, study: Study, inputs: str) -> None:
-        self._store, self._experiment, self._study, self._inputs = store, experiment, study, inputs
+        self.store, self.experiment, self.study, self.inputs = store, experiment, study, inputs
         self._own: dict[str, Run] = {}
         self._others: dict[str, Run] = {}
         self._tags: dict[str, dict[str, str]] = {}
@@ -26,9 +26,9 @@ class MlflowStorage:
         self._read(f"tags.`{codec.membership(study)}` = 'true'")
 
     def _read(self, condition: str) -> None:
-        finished = f"tags.`kopt.inputs` = '{self._inputs}' and attributes.status = 'FINISHED'"
-        for stored in self._store.runs(self._experiment, f"{condition} and {finished}"):
-            run, is_own = codec.decode(stored), stored.data.params["study"] == self._study.key
+        finished = f"tags.`kopt.inputs` = '{self.inputs}' and attributes.status = 'FINISHED'"
+        for stored in self.store.runs(self.experiment, f"{condition} and {finished}"):
+            run, is_own = codec.decode(stored), stored.data.params["study"] == self.study.key
             (self._own if is_own else self._others).setdefault(run.key, run)
             self._tags.setdefault(run.id, stored.data.tags)
 
@@ -41,18 +41,18 @@ class MlflowStorage:
             return self._own[key].result
         # Params can't change, so this study will need a whole copy.
         other = self._others.get(key)
-        return with_curves(self._store, other, other.result.curves).result if other else None
+        return with_curves(self.store, other, other.result.curves).result if other else None
 
     def add(self, run: Run) -> Run:
         hyperparameters = codec.as_stored(run.result.hyperparameters)
         result = dataclasses.replace(run.result, hyperparameters=hyperparameters)
         if run.key not in self._own:
             return dataclasses.replace(run, result=result, id=self._write(run))
-        self._tag(self._own[run.key].id, {codec.membership(self._study): "true"})
+        self._tag(self._own[run.key].id, {codec.membership(self.study): "true"})
         return dataclasses.replace(run, result=result, id=self._own[run.key].id)
 
     def with_curves(self, run: Run) -> Run:
-        return with_curves(self._store, run) if run.key in self._own else run
+        return with_curves(self.store, run) if run.key in self._own else run
 
     def label(self, board: Leaderboard) -> None:
         """Mark the runs of each contender's best setting as `final`."""
@@ -65,18 +65,18 @@ class MlflowStorage:
                     if self._tags[run.id]["phase"] != phase:
                         changed[phase].append(run.id)
         for phase, runs in changed.items():
-            self._store.retag(runs, "phase", phase)
+            self.store.retag(runs, "phase", phase)
 
     def _tag(self, run_id: str, tags: dict[str, str]) -> None:
         if not tags.items() <= self._tags[run_id].items():
-            self._store.log(run_id, tags=tags)
+            self.store.log(run_id, tags=tags)
             self._tags[run_id] |= tags
 
     def _write(self, run: Run) -> str:
-        run_id = self._store.write(
-            self._experiment,
+        run_id = self.store.write(
+            self.experiment,
             codec.name_of(run),
-            codec.encode(run, self._study, self._inputs),
+            codec.encode(run, self.study, self.inputs),
             run.result.curves.get("train_seconds", [0.0])[-1],
             "FAILED" if run.result.error else "FINISHED",
         )

@@ -1,1 +1,1 @@
-"""Running a trial: by plain `fit`, or in epochs compiled for TensorFlow or JAX."""
+"""Running a trial, and telling whether an earlier one was the same."""

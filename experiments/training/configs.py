@@ -11,10 +11,10 @@ from typing import Any
 import keras
 
 from kopt.backend.keras_internals import all_layers
-from kopt.backend.keras_models import compile_arguments, function_arguments
 
 from ..problems.splits import hash_arrays
 from ..records import Identity, digest
+from .backend.keras_internals import compile_arguments, function_arguments
 
 _LIBRARIES = {"keras": "keras", "keras_hub": "keras-hub", "kopt": "keras-kopt"}
 _HOLD_FOREIGN_CODE = (
@@ -24,13 +24,8 @@ _HOLD_FOREIGN_CODE = (
 )
 SET_BY_FIT = {"history", "stop_training", "stop_evaluating", "training"}
 _ALSO_CODE = (keras.optimizers.Optimizer, keras.callbacks.Callback)
-_MADE_BY_KERAS = (
-    "train_function",
-    "test_function",
-    "predict_function",
-    "_modules",
-    "_torch_params",
-)
+_MADE_BY_KERAS = {"train_function", "test_function", "predict_function", "history"}
+_MADE_BY_KERAS |= {"_modules", "_torch_params"}
 
 
 def _package(part: Any) -> str:

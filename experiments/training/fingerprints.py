@@ -23,8 +23,8 @@ from ..problems.problem import Problem
 from ..problems.splits import hash_arrays
 from ..records import Identity, Trial, digest
 from ..seeding import ODD_SEED, untouched_random_state
-from . import configs, keras_settings
-from .backend import devices
+from . import configs
+from .backend import devices, keras_settings
 from .backend.keras_internals import variable_key
 from .trainer import Trainer
 
@@ -62,15 +62,15 @@ def _names(model: keras.Model) -> list[str]:
     return chosen + [v.name.rstrip("0123456789").removesuffix("_") for v in model.weights]
 
 
-def _of_setup(trainer: Trainer) -> Identity:
+def _of_shared_model(trainer: Trainer) -> Identity:
     """What optimizers are told about the model, and what is logged of it."""
-    setup, variables = trainer.runner.setup, trainer.model.trainable_variables
-    compiled = inner_optimizer(setup.compiled)
+    shared, variables = trainer.runner.shared, trainer.model.trainable_variables
+    compiled = inner_optimizer(shared.compiled)
     spared = exclusions(compiled)[1]
     excluded = [bool(spared) and variable_key(compiled, v) in spared for v in variables]
     roles = [as_declared(v, OTHER) for v in variables]
     names = _names(trainer.model), [x.name for x in trainer.metrics]
-    return Identity(digest(trainer.runner.name, setup.loss_scaling, excluded, roles, names))
+    return Identity(digest(trainer.runner.name, shared.loss_scaling, excluded, roles, names))
 
 
 @untouched_random_state()
@@ -78,10 +78,10 @@ def of_problem(trainer: Trainer, epochs: int) -> Identity:
     """All that the trials of every contender depend on."""
     parts = [
         trainer.runner.identity(),
-        configs.of_callbacks(trainer.runner.setup.new_callbacks()),
+        configs.of_callbacks(trainer.runner.shared.new_callbacks()),
         _of_data(trainer.problem, epochs),
         _of_weights(trainer),
-        _of_setup(trainer),
+        _of_shared_model(trainer),
     ]
     values = digest(
         _of_libraries(), keras_settings.current(), devices.precision(), [x.digest for x in parts]
@@ -97,9 +97,9 @@ def _of_optimizer(optimizer: Any) -> Identity:
 @untouched_random_state()
 def of_contender(trainer: Trainer, contender: Contender) -> Identity:
     found = _of_optimizer(contender.spec.make({}))
-    program = trainer.runner.trace_optimizer(contender) if found.unproven else None
+    traced = trainer.runner.trace_optimizer(contender) if found.unproven else None
     settings = contender.name, contender.batch_size, contender.schedule
-    return Identity(digest(settings, found.digest, program), None if program else found.unproven)
+    return Identity(digest(settings, found.digest, traced), None if traced else found.unproven)
 
 
 def of_trial(contender: Contender, trial: Trial) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from kopt.backend.keras_models import compile_arguments, function_arguments
+from .backend.keras_internals import compile_arguments, function_arguments
 
 _HOMES = {"keras.losses": keras.losses, "keras.metrics": keras.metrics}
 _DEFAULTS: dict[str, Any] = dict.fromkeys(("loss", "loss_weights", "metrics", "weighted_metrics"))

@@ -9,8 +9,8 @@ from typing import Any
 import keras
 from keras import ops
 
+from kopt.backend.keras_globals import numbered_from, numbering, seed_global_generator
 from kopt.backend.keras_internals import all_layers, record_optimizer
-from kopt.backend.keras_models import numbered_from, numbering, seed_global_generator
 from kopt.integration.wrappers import parts_of
 
 from ..contenders.contender import Contender
@@ -19,13 +19,15 @@ from ..errors import KoptError, OutOfTimeError, TrainingError, describe
 from ..files import replacing
 from ..problems import callbacks
 from ..problems.problem import Problem
+from ..problems.streams import Split, Stream
 from ..records import Result, Trial, has_diverged, metric_name
 from ..seeding import ODD_SEED, private_layer_seeds, seed_all, untouched_random_state
-from . import choice, metrics, probes, recompiling, scratch
+from . import configs, metrics, probes, recompiling, scratch
 from .backend import devices
-from .recorder import Recorder
-from .setup import Purpose, Setup, preprocesses
-from .training import Row, Training
+from .runners import choice
+from .runners.program import Program, Row
+from .runners.recorder import Recorder
+from .shared_model import Purpose, SharedModel, preprocesses
 
 _CACHED_BYTES = 2**26
 
@@ -49,28 +51,25 @@ class Trainer:
     def __init__(self, problem: Problem, purpose: Purpose = "trials") -> None:
         self.problem, self._purpose, self._sample = problem, purpose, problem.train.first_batch()
         self._first: dict[int, list[Any]] = {}
-        self._before: dict[tuple[int, int], Row] = {}
+        self._untrained_scores: dict[tuple[int, int], Row] = {}
         self._has_run = False
         self._set_up()
-        chosen = self.runner.setup.chosen
+        chosen = self.runner.shared.chosen
         self.current = None if chosen is None else current_spec(chosen)
         self.settings = {} if chosen is None else problem_settings(chosen)
 
-    def _new_setup(self) -> Setup:
+    def _new_model(self) -> SharedModel:
         model = self._build(0)
         self._first.setdefault(0, _values(model))
-        return Setup(model, self.problem, self._purpose)
+        return SharedModel(model, self.problem, self._purpose)
 
     def _set_up(self) -> None:
-        self.runner, reason = choice.choose(self._new_setup)
+        self.runner, reason = choice.choose(self._new_model)
         self.model = self.runner.model
         self.metrics = metrics.of(self.model)
-        self._facts = {
-            "runner": self.runner.name,
-            "device": devices.machine(),
-            **devices.versions(),
-        }
-        self._facts["kopt.compile"] = recompiling.arguments(self.model)
+        self._model_bytes = sum(math.prod(x.shape) * 4 for x in self._first[0])
+        self._facts = {"runner": self.runner.name, "device": devices.machine()}
+        self._facts |= {"kopt.compile": recompiling.arguments(self.model), **devices.versions()}
         if reason:
             self._facts["runner.reason"] = reason
 
@@ -100,8 +99,7 @@ class Trainer:
     def first_values(self, seed: int) -> list[Any]:
         """A seed's weights and random state. They come from a new model, as initializers repeat."""
         if seed not in self._first:
-            size = sum(math.prod(x.shape) * 4 for x in self._first[0])
-            if len(self._first) > max(1, min(64, _CACHED_BYTES // max(size, 1))):
+            if len(self._first) > max(1, min(64, _CACHED_BYTES // max(self._model_bytes, 1))):
                 self._first.popitem()
             self._first[seed] = self._drawn(seed, self._draws_from_tensorflow)
         return self._first[seed]
@@ -127,13 +125,16 @@ class Trainer:
         if (model := self._build(seed, with_tensorflow)) is self.model:
             raise KoptError("`build_model` must build a new model each time that it is called.")
         values = _values(model)
-        if sum(math.prod(x.shape) * 4 for x in values) > _CACHED_BYTES // 8:
-            # A model's parts refer to each other, so it isn't freed by itself.
-            del model
-            gc.collect()
+        del model
+        self._collect_old_models()
         return values
 
-    def _evaluate(self, split: Any, prefix: str, size: int) -> Row:
+    def _collect_old_models(self) -> None:
+        """A model's parts refer to each other, so it isn't freed by itself."""
+        if self._model_bytes > _CACHED_BYTES // 8:
+            gc.collect()
+
+    def _evaluate(self, split: Split, prefix: str, size: int) -> Row:
         return {f"{prefix}_{name}": x for name, x in self.runner.evaluate(split, size).items()}
 
     def _renamed(self, row: Row, seed: int) -> Row:
@@ -155,10 +156,9 @@ class Trainer:
 
         After the `deadline`, on the clock of `time.monotonic`, no epoch is begun.
         """
-        if self._has_run and self.runner.is_spent():
-            # The old model's parts refer to each other, and it must go before the next comes.
+        if self._has_run and self.runner.needs_new_model():
             del self.runner, self.model
-            gc.collect()
+            self._collect_old_models()
             self._set_up()
         self._has_run = True
         first = self.first_values(trial.seed)
@@ -167,9 +167,20 @@ class Trainer:
         except (KoptError, OutOfTimeError):
             raise
         except Exception as error:
-            return Result(contender.hyperparameters(trial.tuned), error=describe(error))
+            return Result(
+                contender.hyperparameters(trial.tuned), error=self._explain(error, contender)
+            )
         finally:
             self.runner.load(self._first[0])
+
+    def _explain(self, error: Exception, contender: Contender) -> str:
+        """Keras refuses to set the rate of an optimizer that has a schedule."""
+        if contender.schedule == "constant" or not configs.users_code(
+            self.runner.shared.new_callbacks()
+        ):
+            return describe(error)
+        advice = "If a callback of yours sets the rate, pass `--schedule constant`."
+        return f"{describe(error)} {advice}"
 
     def _run(
         self,
@@ -180,28 +191,26 @@ class Trainer:
         deadline: float,
     ) -> Result:
         splits = self.problem.splits(trial.seed)
-        training, compile_seconds = self.runner.start(contender, trial, splits.train)
+        program, compile_seconds = self.runner.start(contender, trial, splits.train)
         self.runner.load(first)
         nothing_yet = dict.fromkeys(("examples", "updates", "train_seconds"), 0.0)
-        size = training.evaluation_batch_size
-        untrained = self._untrained(trial.seed, size) | {"learning_rate": training.first_rate()}
-        rows = [untrained | nothing_yet, *self._fit(training, trial.seed, deadline)]
+        size = program.evaluation_batch_size
+        untrained = self._untrained(trial.seed, size) | {"learning_rate": program.first_rate()}
+        rows = [untrained | nothing_yet, *self._fit(program, trial.seed, deadline)]
         diverged = not math.isfinite(rows[-1]["val_loss"])
-        summary = {"compile_seconds": compile_seconds, "state_bytes": float(training.state_bytes)}
+        summary = {"compile_seconds": compile_seconds, "state_bytes": float(program.state_bytes)}
         if trial.sees_test and splits.test and not diverged:
             summary |= self._renamed(self._evaluate(splits.test, "test", size), trial.seed)
         if save and not diverged:
-            self._save(training.as_saved(), save, trial.seed)
+            self._save(program.as_saved(), save, trial.seed)
         curves = {name: [row[name] for row in rows if name in row] for name in rows[-1]}
-        facts = {"compiled_as": training.compiled_as, **self._facts}
-        if imports := contender.spec.imports:
-            facts["kopt.imports"] = "\n".join(dict.fromkeys(imports))
-        return Result(training.hyperparameters, curves, summary, facts, diverged)
+        facts = {"compiled_as": program.compiled_as, **self._facts, **contender.facts}
+        return Result(program.hyperparameters, curves, summary, facts, diverged)
 
-    def _fit(self, training: Training, seed: int, deadline: float) -> list[Row]:
+    def _fit(self, program: Program, seed: int, deadline: float) -> list[Row]:
         """A row for each epoch. The last scores the weights that `fit` leaves."""
         splits = self.problem.splits(seed)
-        own = self.runner.setup.new_callbacks()
+        own = self.runner.shared.new_callbacks()
         metrics.point_monitors(own, self.metrics)
         watched = None
         if any(map(callbacks.may_watch_validation, own)):
@@ -210,15 +219,15 @@ class Trainer:
             # Each call of `evaluate` would trace the preprocessing again.
             watched = splits.validation
         score = functools.partial(
-            self._evaluate, splits.validation, "val", training.evaluation_batch_size
+            self._evaluate, splits.validation, "val", program.evaluation_batch_size
         )
-        recorder = Recorder(training, None if watched is splits.validation else score, deadline)
+        recorder = Recorder(program, None if watched is splits.validation else score, deadline)
         seed_global_generator(seed)
         with scratch.diverted(self.model, [] if self._purpose == "train" else own):
-            self.runner.fit(training, seed, watched, [recorder, *own])
+            self.runner.fit(program, seed, watched, [recorder, *own])
         *rows, last = recorder.rows
         has_blown_up = has_diverged(last)
-        if own or any(part.use_ema for part in parts_of(training.optimizer)):
+        if own or any(part.use_ema for part in parts_of(program.optimizer)):
             last |= score()
         # A callback may have put back weights from before the blow-up.
         if has_blown_up and not any(getattr(x, "restore_best_weights", False) for x in own):
@@ -235,15 +244,17 @@ class Trainer:
             raise TrainingError(f"Saving {path} failed. {describe(error)}") from error
 
     def _untrained(self, seed: int, size: int) -> Row:
-        if (seed, size) not in self._before:
+        if (seed, size) not in self._untrained_scores:
             train, validation, *_ = self.problem.splits(seed)
-            seed_all(seed, with_tensorflow=train.is_stream or validation.is_stream)
+            seed_all(
+                seed, with_tensorflow=isinstance(train, Stream) or isinstance(validation, Stream)
+            )
             scores = self._evaluate(train, "train", size) | self._evaluate(validation, "val", size)
             if has_diverged(scores):
                 raise KoptError(
                     "The loss isn't finite before training. Look for NaN or inf in the data."
                 )
-            self._before[seed, size] = self._renamed(scores, seed)
+            self._untrained_scores[seed, size] = self._renamed(scores, seed)
             # Layers that draw random numbers while evaluating must not notice that this is cached.
             self.runner.load(self.first_values(seed))
-        return self._before[seed, size]
+        return self._untrained_scores[seed, size]

@@ -7,7 +7,8 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-from kopt.experiments import compare, publishing
+from kopt.experiments import compare
+from kopt.experiments.api import publishing
 from kopt.experiments.storage import archive
 from kopt.experiments.storage.client import Client
 from kopt.experiments.training import recompiling
@@ -104,3 +105,11 @@ def test_a_metric_that_only_the_user_can_make_is_left_to_their_builder(folder):
     assert "model.compile" not in result.paste_line and "your own metrics" in result.paste_line
     store = Client()
     assert publishing.stored(store, *archive.latest(store)[0]).paste_line == result.paste_line
+
+
+def test_only_a_schedule_of_fixed_length_gets_that_caveat(folder):
+    def has_caveat(optimizer):
+        return any("fixed length" in x for x in compare(tiny(), optimizer, **QUICK).caveats)
+
+    assert has_caveat("keras.SGD(learning_rate=0.1)")
+    assert not has_caveat("sgd(learning_rate=0.1, gradient_accumulation_steps=2)")

@@ -8,7 +8,8 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
-from kopt.experiments import KoptError, cli, compare, predict, problems, train
+from kopt.experiments import KoptError, cli, compare, predict, train
+from kopt.experiments.api import loading
 from sklearn import metrics
 from support.lab import kopt, strict_json
 from typer.testing import CliRunner
@@ -30,7 +31,7 @@ def test_a_regression_is_scored_and_predicted_in_its_own_units(folder):
     frame, new = houses(), houses(50, seed=1)
     frame.to_csv("houses.csv", index=False)
     result = compare("houses.csv", ADAM, target="price", save="model.keras", **SMALL)
-    problem = problems.load("houses.csv", target="price")
+    problem = loading.load("houses.csv", target="price")
     validation = frame.iloc[problem.rows(problem.pool.resampler, 1)[1]]
     errors = predict("model.keras", validation).prediction - validation.price
     assert errors.abs().mean() == pytest.approx(
@@ -78,7 +79,7 @@ def banded(folder):
 
 def test_classes_come_back_by_name_with_their_probabilities(folder):
     frame, run = banded(folder)
-    problem = problems.load(frame, target="band")
+    problem = loading.load(frame, target="band")
     test = frame.iloc[problem.pool.resampler.test]
     found = predict("model.keras", test)
     balanced = metrics.balanced_accuracy_score(test.band, found.prediction)

@@ -6,7 +6,9 @@ import re
 import pandas as pd
 import pytest
 from kopt.experiments import cli, predict
-from support.lab import logged
+from kopt.experiments.records import FRESH_STATISTICS
+from kopt.experiments.storage import codec
+from support.lab import client, logged
 from typer.testing import CliRunner
 
 from released import record
@@ -41,6 +43,15 @@ def test_it_reports_the_same(release, problem, file):
     then, now = json.loads((release / f"{file}.json").read_text()), run("report", problem, "--json")
     assert {key: now[key] for key in then} == then | {"report": now["report"]}
     assert "Leaderboard" in (release / now["report"]).read_text()
+
+
+@pytest.mark.parametrize("version", ["0.2.0"])
+def test_facts_that_format_2_kept_in_a_runs_code_are_still_reported(release):
+    code = "kopt.with_options(kopt.SGD(kopt.schedules.Linear(1, steps=9)), refresh_batch_norm=True)"
+    for stored in logged("diabetes"):
+        client().set_tag(stored.info.run_id, "kopt.code", code)
+    assert any("fixed length" in x for x in run("report", "diabetes", "--json")["caveats"])
+    assert FRESH_STATISTICS in codec.decode(logged("diabetes")[0]).result.facts
 
 
 @pytest.mark.parametrize("version", SINCE_FORMAT_2)

@@ -1,9 +1,11 @@
 """Copying and freeing variables, and getting measurements out of a compiled step."""
 
 import contextlib
+import ctypes
 import functools
 import importlib
 import math
+import platform
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -68,3 +70,9 @@ def once_for_replicas(function: Callable[..., None], tensors: list[Tensor]) -> N
     if replicas.replica_count() == 1:
         return function(lambda: tensors)
     _native.distribute.get_replica_context().merge_call(merged, (tensors,))
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed tensors of up to 32 MB, and on JAX rarely reuses their memory."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

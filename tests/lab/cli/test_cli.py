@@ -7,7 +7,7 @@ import pytest
 from kopt.experiments import cli
 from kopt.experiments.contenders import names, parsing, registry, schedules
 from kopt.experiments.problems.builtin.surfaces import SURFACES
-from kopt.experiments.training.tensorflow import paths
+from kopt.experiments.training.runners.tensorflow import paths
 from PIL import Image
 from support.lab import kopt, logged, strict_json
 from typer.testing import CliRunner

@@ -6,7 +6,8 @@ import keras
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kopt.experiments import KoptError, planning
+from kopt.experiments import KoptError
+from kopt.experiments.api import planning
 from kopt.experiments.contenders import parsing, registry, schedules
 from kopt.experiments.contenders.contender import line_up
 from kopt.experiments.contenders.specs import settings_of

@@ -3,7 +3,8 @@
 import keras
 import pytest
 from keras import layers
-from kopt.experiments import KoptError, Problem, planning
+from kopt.experiments import KoptError, Problem
+from kopt.experiments.api import planning
 from kopt.experiments.contenders import parsing
 from kopt.experiments.records import Trial
 from support.lab import X, Y, regressor, tiny

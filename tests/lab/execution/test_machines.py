@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 import os
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from cloudpickle import dumps
 from kopt.experiments import KoptError, compare, train, userfiles
 from kopt.experiments.execution import gpus, workers
 from kopt.experiments.storage import server
-from kopt.experiments.training import keras_settings
+from kopt.experiments.training.backend import keras_settings
 from kopt.experiments.training.trainer import Trainer
 from support.lab import QUICK, tiny
 
@@ -53,7 +54,7 @@ def test_jobs_get_a_card_each_and_keras_settings(two_cards):
     keras.config.set_epsilon(0.25)
     try:
         problem, settings = tiny(), keras_settings.current()
-        with workers.elsewhere(Trainer(problem), {}, 2, None) as started:
+        with workers.Machines(jobs=2).workers(Trainer(problem), {}, math.inf) as started:
             assert [worker._run(task) for worker in started] == [("0", settings), ("1", settings)]
     finally:
         keras.config.set_epsilon(1e-7)

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from kopt.experiments import KoptError
-from kopt.experiments.problems.tables import dates as days_since_1970
-from kopt.experiments.problems.tables.layout import Cells
-from kopt.experiments.problems.tables.options import Options
-from kopt.experiments.problems.tables.parsing import Parser
+from kopt.experiments.tables import dates as days_since_1970
+from kopt.experiments.tables.layout import Cells
+from kopt.experiments.tables.options import Options
+from kopt.experiments.tables.parsing import Parser
 
 
 def column(cells, separator=",", **options):

@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kopt.experiments import KoptError, problems
+from kopt.experiments import KoptError
+from kopt.experiments.api import loading
 from kopt.experiments.problems.resampling import Timeline
 
 
@@ -32,17 +33,17 @@ def is_apart(values, problem):
 @pytest.mark.parametrize("name", ["id", "Patient No", "customerId", "subject"])
 def test_a_repeating_id_groups_the_rows_and_the_notes_say_so(name):
     frame = visits().rename(columns={"id": name})
-    problem = problems.load(frame, target="ill")
+    problem = loading.load(frame, target="ill")
     assert is_apart(frame[name], problem) and f"40 groups by {name!r}" in " ".join(problem.notes)
     assert name not in [x.name for x in problem.table.features]
-    assert is_apart(frame[name], problems.load(frame, target="ill", drop=name))
-    assert not is_apart(frame[name], problems.load(frame, target="ill", keep=name))
+    assert is_apart(frame[name], loading.load(frame, target="ill", drop=name))
+    assert not is_apart(frame[name], loading.load(frame, target="ill", keep=name))
 
 
 def test_an_index_that_is_measured_and_a_title_with_total_in_it_are_data():
     frame = visits().rename(columns={"id": "heat_index"})
     frame["film"] = [*["Up", "Heat"] * 149, "Up", "Total Recall"]
-    table = problems.load(frame, target="ill").table
+    table = loading.load(frame, target="ill").table
     assert table.groups is None and len(table.target.values) == 300
     assert {x.name: x.kind for x in table.features}["heat_index"] == "numeric"
 
@@ -51,20 +52,20 @@ def test_a_given_group_and_identical_rows_both_stay_together():
     frame = visits().drop(columns="id")
     frame = pd.concat([frame, frame[:80]], ignore_index=True)
     frame["row"] = frame.index
-    assert is_apart(frame.pulse, problems.load(frame, target="ill"))
-    problem = problems.load(frame, target="ill", group="ward")
+    assert is_apart(frame.pulse, loading.load(frame, target="ill"))
+    problem = loading.load(frame, target="ill", group="ward")
     assert is_apart(frame.ward, problem) and is_apart(frame.pulse, problem)
 
 
 def test_rows_that_repeat_for_want_of_values_are_split_as_any_others():
     rng = np.random.default_rng(0)
     frame = pd.DataFrame(rng.integers(0, 2, (400, 3)), columns=["a", "b", "y"])
-    assert [len(x) for x in parts(problems.load(frame, target="y"))] == [220, 60, 60, 60]
+    assert [len(x) for x in parts(loading.load(frame, target="y"))] == [220, 60, 60, 60]
 
 
 def test_the_past_trains_and_the_future_scores():
     frame = visits()
-    problem = problems.load(frame, target="ill", time="day")
+    problem = loading.load(frame, target="ill", time="day")
     for earlier, later in itertools.pairwise(parts(problem)):
         assert frame.day[earlier].max() < frame.day[later].min()
     assert sum(map(len, parts(problem))) == 300 and len(parts(problem)[0]) > 150
@@ -89,5 +90,5 @@ def test_a_timeline_divides_no_moment_or_group(rows, is_grouped):
     [("pulse", lambda x: (x.pulse / 60).round(5)), ("ill", lambda x: x.ill.map({0: "n", 1: "y"}))],
 )
 def test_a_copy_of_the_target_is_left_out(target, copy):
-    problem = problems.load(visits().assign(other=copy), target=target)
+    problem = loading.load(visits().assign(other=copy), target=target)
     assert "other (a copy of the target)" in " ".join(problem.notes)

@@ -3,13 +3,14 @@ import random
 
 import numpy as np
 import pytest
-from kopt.experiments import KoptError, problems
+from kopt.experiments import KoptError
+from kopt.experiments.api import loading
 from kopt.experiments.problems.builtin import mnist1d
 
 
 @pytest.mark.parametrize("name", ["digits", "breast-cancer", "diabetes"])
 def test_bundled_data_are_scaled_by_the_training_split_alone(name):
-    problem = problems.load(name)
+    problem = loading.load(name)
     train, test = problem.train.data[0], problem.test.data[0]
     assert (train.mean(), train.std()) == pytest.approx((0, 1), abs=1e-4)
     assert abs(test.mean()) > 1e-4
@@ -17,7 +18,7 @@ def test_bundled_data_are_scaled_by_the_training_split_alone(name):
 
 
 def test_sparse_features_range_from_frequent_to_rare():
-    counts = np.bincount(problems.load("sparse").train.data[0].ravel())
+    counts = np.bincount(loading.load("sparse").train.data[0].ravel())
     assert counts.max() > 3000 and np.median(counts) < 6
 
 
@@ -35,7 +36,7 @@ def test_mnist1d_is_cached_leaves_the_generators_alone_and_has_the_published_siz
         15_210,
         5_210,
     ]
-    problem = problems.load("MNIST1D-Transformer")
+    problem = loading.load("MNIST1D-Transformer")
     assert problem.build_model()(problem.test.data[0][:3]).shape == (3, 10)
 
 
@@ -52,12 +53,12 @@ def test_fashion_mnist_is_read_from_idx_files(tmp_path):
                     + array.astype("uint8").tobytes()
                 )
     for name in ("fashion-mlp", "fashion-cnn"):
-        problem = problems.load(name, tmp_path)
+        problem = loading.load(name, tmp_path)
         assert problem.test.data[1].tolist() == [*range(10)] * 4
         assert problem.build_model()(problem.train.data[0]).shape == (34, 10)
     cut = tmp_path / "t10k-images-idx3-ubyte"
     cut.write_bytes(cut.read_bytes()[:-5])
     with pytest.raises(KoptError, match="not a whole Fashion-MNIST IDX file"):
-        problems.load("fashion-mlp", tmp_path)
+        loading.load("fashion-mlp", tmp_path)
     with pytest.raises(KoptError, match="has neither"):
-        problems.load("fashion-mlp", tmp_path / "nowhere")
+        loading.load("fashion-mlp", tmp_path / "nowhere")

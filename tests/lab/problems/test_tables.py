@@ -7,8 +7,9 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
-from kopt.experiments import KoptError, problems
-from kopt.experiments.problems.tables.options import MAX_BYTES, MAX_ROWS
+from kopt.experiments import KoptError
+from kopt.experiments.api import loading
+from kopt.experiments.tables.options import MAX_BYTES, MAX_ROWS
 
 
 def customers(rows=60):
@@ -34,7 +35,7 @@ def text(frame=None, **options):
 
 def load(tmp_path, content, name="table.csv", target="Churned", **options):
     (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return problems.load(tmp_path / name, target=target, **options)
+    return loading.load(tmp_path / name, target=target, **options)
 
 
 def contents(problem):
@@ -98,7 +99,7 @@ def test_parquet_and_a_name_like_a_pattern(tmp_path):
     clean = contents(load(tmp_path, text(), "a[1].csv"))
     assert contents(load(tmp_path, customers().to_parquet(), "a.PARQUET")) == clean
     assert contents(load(tmp_path, gzip.compress(text().encode()), "a.csv.gz")) == clean
-    assert contents(problems.load(customers(), target="Churned")) == clean
+    assert contents(loading.load(customers(), target="Churned")) == clean
 
 
 def test_a_workbook_and_its_sheets(tmp_path):
@@ -123,7 +124,7 @@ def test_typed_columns_keep_their_types(tmp_path, as_parquet):
     frame["code"] = pd.Categorical((np.arange(200) % 40).astype(str))
     source = tmp_path / "a.parquet" if as_parquet else frame
     frame.to_parquet(tmp_path / "a.parquet")
-    table = problems.load(source, target="code").table
+    table = loading.load(source, target="code").table
     assert [x.kind for x in table.features] == ["numeric", "categorical", "categorical"]
     assert table.features[0].values[0] == 1.375 and len(table.target.keys) == 40
 
@@ -235,7 +236,7 @@ def test_a_file_over_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "huge.csv").open("wb") as file:
         file.truncate(MAX_BYTES + 1)
     with pytest.raises(KoptError, match="the limit is 2 GiB"):
-        problems.load(tmp_path / "huge.csv", target="y")
+        loading.load(tmp_path / "huge.csv", target="y")
 
 
 def test_a_parquet_file_is_refused_from_its_metadata(tmp_path):
@@ -252,7 +253,7 @@ def test_a_spreadsheets_counts_of_days_are_dates_or_else_a_question(tmp_path):
     frame.to_csv(path, index=False)
 
     def kinds(source, **options):
-        found = problems.load(source, target="y", **options).table.features
+        found = loading.load(source, target="y", **options).table.features
         return [(x.kind, x.values.min()) for x in found]
 
     with pytest.raises(KoptError, match=r"'joined'.*2020-06-21.*--dates serial.*--keep 'joined'"):

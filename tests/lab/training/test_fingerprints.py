@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from keras import callbacks, layers
-from kopt.experiments import Problem, problems
+from kopt.experiments import Problem
+from kopt.experiments.api import loading
 from kopt.experiments.contenders.contender import line_up
 from kopt.experiments.records import Trial
 from kopt.experiments.training import fingerprints
@@ -142,7 +143,7 @@ def test_so_do_callbacks_class_weights_and_keras_settings():
 def test_a_tables_target_counts_in_its_own_units():
     def of_table(factor):
         frame = pd.DataFrame(X).assign(y=factor * Y[:, 0])
-        return fingerprints.of_problem(Trainer(problems.load(frame, target="y")), 2)
+        return fingerprints.of_problem(Trainer(loading.load(frame, target="y")), 2)
 
     # A power of two leaves the standardized target exactly as it was.
     plain, scaled = of_table(1), of_table(1024)
@@ -326,4 +327,4 @@ def test_plain_training_leaves_a_model_of_library_parts_fit_for_the_next_trial(c
 
     trainer = Trainer(tiny(build, callbacks=lambda: [callback()]))
     run_trial(trainer, "schedulefreeadamw")
-    assert not trainer.runner.is_spent()
+    assert not trainer.runner.needs_new_model()

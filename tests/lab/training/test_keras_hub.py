@@ -65,7 +65,7 @@ def test_a_trial_is_the_tasks_own_fit(task, on_strings):
     problem = Problem(lambda: task(on_strings), data, data, data, batch_size=16)
     trainer = Trainer(problem)
     run_trial(trainer, "adam(learning_rate=0.01)", seed=2, epochs=1)
-    assert not trainer.runner.is_spent()
+    assert not trainer.runner.needs_new_model()
     result = run_trial(trainer, "adam(learning_rate=0.01)", epochs=2)
 
     keras.utils.set_random_seed(1)

@@ -189,13 +189,35 @@ class Halver(callbacks.Callback):
         self.model.optimizer.learning_rate = float(self.model.optimizer.learning_rate.numpy()) / 2
 
 
-def test_a_users_own_rate_callback_replaces_the_schedule():
+def test_a_users_own_callback_sets_a_constant_rate_and_is_told_so_under_a_schedule():
     trainer = Trainer(tiny(callbacks=lambda: [Halver()]))
     for _ in range(2):
-        result = run_trial(trainer, "sgd(learning_rate=1)", batch_size="full", schedule=None)
+        result = run_trial(trainer, "sgd(learning_rate=1)", batch_size="full")
         assert result.curves["learning_rate"] == [1, 0.5, 0.25, 0.125]
+    (scheduled,) = line_up(trainer.problem, "sgd", None, None, 1)
+    assert "--schedule constant" in trainer.run(scheduled, Trial("final", 1, {})).error
     with pytest.raises(KoptError, match="callbacks sets the rate"):
-        run_trial(trainer, schedule="cosine")
+        line_up(tiny(callbacks=halving), "sgd", None, "cosine", 1)
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+@pytest.mark.parametrize("is_stream", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_trial_can_end_within_an_epoch_and_its_schedule_with_it(runner, is_stream):
+    batches, steps = Replay((X, Y), 30), 6
+    problem = Problem(
+        regressor, batches if is_stream else (X, Y), (X, Y), (X, Y), callbacks=on(runner)
+    )
+    (contender,) = line_up(problem, "adam(learning_rate=0.1)", None if is_stream else 30, None, 9)
+    result = Trainer(problem).run(contender, Trial("final", 1, {}, steps))
+
+    keras.utils.set_random_seed(1)
+    model = regressor(optimizer=contender.optimizer({}, steps))
+    for step in range(steps):
+        if step % len(batches) == 0 and not is_stream:
+            batches.turn()
+        model.train_on_batch(*batches[step % len(batches)])
+    assert (result.curves["updates"], result.curves["examples"]) == ([0, 4, 6], [0, 100, 160])
+    assert result.score == pytest.approx(model.evaluate(X, Y, verbose=0)[0], rel=1e-4)
 
 
 class Freezer(callbacks.Callback):
@@ -390,10 +412,10 @@ def test_idle_contenders_free_their_state_and_stay_compiled(runner, monkeypatch)
 
     expected = in_turns(Trainer(tiny(build, callbacks=on(runner))))
     # Ftrl keeps a copy of the weights, which takes 110 kB and can't be freed.
-    monkeypatch.setattr("kopt.experiments.training.runner._KEPT_BYTES", 50_000)
+    monkeypatch.setattr("kopt.experiments.training.runners.runner._KEPT_BYTES", 50_000)
     trainer = Trainer(tiny(build, callbacks=on(runner)))
     found = in_turns(trainer)
     assert [x.score for x in found] == [x.score for x in expected]
     assert [x.summary["compile_seconds"] > 0 for x in found[3:]] == [False, False, True]
-    adam = trainer.runner._trainings["adam"].optimizer
+    adam = trainer.runner._programs["adam"].optimizer
     assert sum(ops.convert_to_numpy(native_value(v)).nbytes for v in adam.variables) < 25_000

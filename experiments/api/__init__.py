@@ -1,0 +1,1 @@
+"""`compare`, `train` and `predict`, and their stages."""

@@ -1,0 +1,58 @@
+"""Finding a comparison's place in MLflow, and the earlier runs that it may use."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from ..contenders.contender import Contender
+from ..records import Entry, Identity, Result, Run, Trial, digest
+from ..storage import archive
+from ..storage.client import Client
+from ..storage.runs import MlflowStorage
+from ..training import fingerprints
+from .planning import Plan, new_study
+from .reuse import Reuse
+
+
+@dataclass(frozen=True)
+class OpenStudy:
+    """A study's storage, and its contenders as that knows them, by name."""
+
+    storage: MlflowStorage
+    entries: dict[str, Entry]
+
+    def run_of(self, contender: Contender, trial: Trial) -> Run:
+        """Without its result."""
+        entry = self.entries[contender.name]
+        key = digest(self.storage.inputs, entry.key, fingerprints.of_trial(contender, trial))
+        return Run(key, entry, trial, Result(), contender.code(trial.tuned))
+
+
+def open_study(
+    plan: Plan, machines: list[str], store: Client, name: str | None, fresh: bool, resume: bool
+) -> OpenStudy:
+    trainer, question, objective = plan.trainer, plan.question, plan.racing.objective
+    experiment = store.experiment(trainer.problem.name or "custom", store.chosen_experiment(name))
+    reuse, problem = (
+        Reuse(store, experiment, fresh, resume),
+        fingerprints.of_problem(trainer, plan.epochs),
+    )
+    inputs = reuse.problem_key(Identity(digest(problem.digest, machines), problem.unproven))
+    entries = {
+        x.name: x.entry(reuse.contender_key(fingerprints.of_contender(trainer, x), inputs))
+        for x in plan.contenders.values()
+    }
+    key = digest(inputs, plan.epochs, question.trials, question.ranges)
+    study = new_study(trainer, key, plan.epochs, [x.key for x in entries.values()])
+    study = dataclasses.replace(
+        study,
+        trials=question.trials,
+        seeds=question.seeds,
+        metric=study.metric if objective.metric == "loss" else objective.metric,
+        ranks_by=objective.metric,
+        maximize=objective.maximize,
+        current=plan.racing.current,
+        finished=False,
+        is_proven=reuse.is_proven,
+    )
+    archive.close_half_written(store, experiment)
+    return OpenStudy(MlflowStorage(store, experiment, study, inputs), entries)

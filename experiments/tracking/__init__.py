@@ -1,0 +1,1 @@
+"""`TrackingCallback`: logging a user's own `fit`."""

@@ -1,0 +1,1 @@
+"""The ways to run a trial: by plain `fit`, or in epochs compiled for TensorFlow or JAX."""

@@ -1,0 +1,146 @@
+"""One contender's optimizer and training epoch, compiled for reuse at any hyperparameters."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from kopt.backend.keras_internals import all_layers, keras_allows_xla
+
+from ....contenders.contender import Contender
+from ....problems.splits import Arrays
+from ....problems.streams import Split, Stream
+from ....records import Trial
+from ....seeding import seed_all
+from ...shared_model import SharedModel
+from ..program import EpochProgram, Row
+from . import graphs, loops
+
+# On a CPU, XLA runs these several times slower than a plain graph does.
+_CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv")
+_FACTORIZATIONS = ("SelfAdjointEig", "Qr", "Svd")
+# Up to this length of a side, XLA gains more on the rest of the step than a factorization loses.
+_SHORT_SIDE = 64
+# TensorFlow's own random operations take their seed when they are traced, and XLA ignores it.
+SEEDED_WHEN_TRACED = ("Random", "Truncated", "Multinomial")
+
+
+def suits_xla(model: keras.Model, operations: set[str]) -> bool:
+    """The rule that picks XLA or a plain graph. It looks at no clock, so it always picks alike."""
+    on_cpu = not tf.config.list_logical_devices("GPU")
+    shapes = [v.shape for v in model.trainable_variables]
+    is_small = all(max(math.prod(x[:-1]), math.prod(x[-1:])) <= _SHORT_SIDE for x in shapes)
+    slow = _CONVOLUTIONS if is_small else _CONVOLUTIONS + _FACTORIZATIONS
+    unsuited = SEEDED_WHEN_TRACED + slow if on_cpu else SEEDED_WHEN_TRACED
+    is_allowed = keras_allows_xla() and all(layer.supports_jit for layer in all_layers(model))
+    return is_allowed and not any(op.startswith(unsuited) for op in operations)
+
+
+def _runs_once(contender: Contender, trial: Trial) -> bool:
+    """Keras's optimizers compile in all but the rate, and XLA never frees what it has compiled."""
+    is_wide = trial.phase == "tune" and bool(set(trial.tuned) - {"learning_rate"})
+    return is_wide and not contender.spec.is_kopts
+
+
+class TensorFlowProgram(EpochProgram):
+    """With `is_random`, the model's step draws numbers that were seeded when it was traced."""
+
+    def __init__(
+        self, shared: SharedModel, contender: Contender, trial: Trial, split: Split, is_random: bool
+    ) -> None:
+        super().__init__(shared, contender, trial, split)
+        self._runs_once, self._is_random = _runs_once(contender, trial), is_random
+        state = [v.value for v in self.optimizer.variables]
+        self._assign = tf.function(functools.partial(loops.assign, state), autograph=False)
+        self._first_rate = tf.function(functools.partial(self._rate, 0), autograph=False)
+        self._swap = tf.function(functools.partial(super().swap_weights), autograph=False)
+        self._sample, size = split.first_batch(), contender.batch_size
+        # A full batch is the short one, of any length.
+        self._size = 2**30 if isinstance(size, str) else size
+        self._constant = functools.cache(tf.constant)
+        self._compile()
+
+    def _step(self, batch: Any) -> Any:
+        with self.probe.listening():
+            return loops.counting_losses(self.model.train_step, self.split)(batch)
+
+    def _compile(self) -> None:
+        # Traced once for any batch length, and called for whole batches and the short one.
+        step = tf.function(self._step, reduce_retracing=True)
+        traced = step.get_concrete_function(loops.signature(self._sample))
+        operations = graphs.operations(traced)
+        # Streams and uneven splits differ in shape, and XLA would compile for each.
+        is_reused = not (isinstance(self.split, Stream) or self.shared.is_uneven or self._runs_once)
+        if is_reused and suits_xla(self.model, operations):
+            refusals = tf.errors.InvalidArgumentError, tf.errors.UnimplementedError
+            with contextlib.suppress(*refusals, tf.errors.InternalError):
+                return self._warm_up(traced, "xla")
+        self._warm_up(step if isinstance(self.split, Stream) else traced, "graph")
+
+    def _warm_up(self, step: Any, how: str) -> None:
+        """Compile by running on next to nothing, so that no epoch's time includes it."""
+        self.compiled_as = how
+        self._add = tf.function(loops.adding(step), reduce_retracing=True)
+        if isinstance(self.split, Stream):
+            self._train_step_by_step([self._sample])
+            return
+        feed = loops.Feed(self.split, self.shared.is_uneven)
+
+        def epoch(order: Any, count: Any, *arrays: Any) -> loops.Logs:
+            before = self._weights()
+            tally = loops.over_arrays(step, feed.nest(arrays), order, self._size, count)
+            return self._report(tally, before)
+
+        self._epoch = loops.packed(epoch, feed.order, tf.constant(0), *feed.specs, xla=how == "xla")
+        batches = min(self.split.examples // self._size, int(how == "graph"))
+        self._train_whole(self.split, tf.range(self.split.examples), batches)
+
+    def _weights(self) -> list[Any]:
+        return [tf.identity(v.value) for v in self.model.trainable_variables]
+
+    def _report(self, tally: Any, before: list[Any]) -> loops.Logs:
+        measured = self.measurements(before, self.probe.latest())
+        return loops.finish(self.model, tally) | measured
+
+    @functools.cached_property
+    def _compiled_report(self) -> Callable[..., Row]:
+        return loops.packed(self._report, tf.zeros(3), self._weights())
+
+    def _train_step_by_step(self, batches: Any) -> Row:
+        before = self._weights()
+        return self._compiled_report(loops.over_stream(self._add, batches), before)
+
+    def _train_whole(self, split: Arrays, order: Any, whole_batches: int) -> Row:
+        return self._epoch(tf.constant(order), self._constant(whole_batches), *loops.tensors(split))
+
+    def reuse_for(self, contender: Contender, trial: Trial) -> bool:
+        is_single_use = self._runs_once or _runs_once(contender, trial) or self._is_random
+        return not is_single_use and super().reuse_for(contender, trial)
+
+    def _reset(self) -> None:
+        self._assign(self._first_state)
+
+    def swap_weights(self, averaged: bool) -> None:
+        self._swap(averaged)
+
+    def first_rate(self) -> float:
+        return float(self._first_rate())
+
+    def _train(self, batches: Any) -> Row:
+        if isinstance(self.split, Stream):
+            return self._train_step_by_step(batches)
+        if len(batches) < self.split.examples:
+            # Compiling for a last epoch that is cut short wouldn't pay.
+            rows = np.reshape(batches, (-1, self._size))
+            return self._train_step_by_step(map(self.split.rows, rows))
+        return self._train_whole(self.split, batches, self.split.examples // self._size)
+
+    def epochs(self, seed: int) -> Iterator[Callable[[], Row]]:
+        if self._is_random:
+            seed_all(seed)
+        return super().epochs(seed)
