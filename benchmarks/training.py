@@ -191,7 +191,7 @@ def comparison(arguments: Any) -> None:
 
 def reuse(_: Any) -> None:
     """A finished comparison again, before and after the store has got many runs of its inputs."""
-    study = functools.partial(compare, "linear", epochs=1, seeds=2, verbose=False)
+    study = functools.partial(compare, "linear", epochs=1, seeds=2, jobs=1, verbose=False)
     again = functools.partial(study, ["sgd", "adam"])
     before = race({"": again}, 5)[""]
     for optimizer in ("sgd", "adam", "adagrad"):

@@ -121,7 +121,7 @@ CASES = {
     ),
     "`use_ema` averages three accumulated updates: -1, -2, -3": averaged,
     "An overflow on the second replica skips the step": lambda o: on_two_replicas(
-        lambda: o.LossScaleOptimizer(o.Adam()), [1.0, np.inf]
+        lambda: keras.optimizers.LossScaleOptimizer(o.Adam()), [1.0, np.inf]
     ),
     "bfloat16: 20 steps of 0.001 from 1": lambda o: steps(o.Adam(), [1.0] * 20, 1, "bfloat16"),
     "float16: 3 steps of 0.001, on a gradient of 0.001": lambda o: steps(

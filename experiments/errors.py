@@ -52,7 +52,7 @@ def known_keywords(function: Callable[Arguments, Returned]) -> Callable[Argument
 
 
 def printable(text: str) -> str:
-    """With control codes spelled out, since a terminal would obey them."""
+    """The text with control codes spelled out, since a terminal would obey them."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda code: ascii(code[0])[1:-1], text)
 
 

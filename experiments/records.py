@@ -14,7 +14,7 @@ RATE = "learning_rate"
 FIXED_LENGTH, FRESH_STATISTICS = "kopt.fixed_length", "kopt.fresh_statistics"
 """Facts about a run: its schedule can't fit itself to a `fit`; its batch norms were refreshed."""
 FORMAT = 3
-"""That of runs in the store."""
+"""The format number of runs in the store."""
 
 
 def metric_name(name: str) -> str:
@@ -69,7 +69,7 @@ class Result:
         curves: Values by epoch. Those that exist before training start at step 0.
         summary: Values of the whole run, such as `test_loss`.
         facts: Text about how it ran, such as whether XLA compiled it.
-        seconds: All that it took, where a worker has measured that. It isn't stored.
+        seconds: The trial's whole time, if a worker measured it. It isn't stored.
     """
 
     hyperparameters: Mapping[str, Any] = field(default_factory=dict)

@@ -11,7 +11,7 @@ import numpy as np
 from kopt.backend.keras_globals import global_seed_kept, seed_global_generator
 
 ODD_SEED = 104_729
-"""For fingerprints. Under seed 0, a global generator looks just like one fixed at 0."""
+"""The seed for fingerprints. Under seed 0, a global generator looks just like one fixed at 0."""
 
 
 def seed_all(seed: int, with_tensorflow: bool = True) -> None:

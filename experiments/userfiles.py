@@ -51,7 +51,7 @@ def _file_of(module: Any) -> str | None:
 
 
 def _modules_in(folder: Path) -> list[str]:
-    """Those that an `import` finds there, by their top-level name."""
+    """The loaded modules that came from this folder."""
     # A copy, which is made in one go, since another thread may be importing.
     return [
         name

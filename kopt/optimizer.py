@@ -10,6 +10,7 @@ from keras import ops
 from . import docstrings
 from .backend import Tensor, Variable, dtype_of, replicas, sparsity, stepping, storage
 from .backend import keras_internals as internals
+from .engine.gradients import all_finite
 from .model.binding import Binding
 from .model.roles import Role
 from .model.selection import path_of, pattern_for_path
@@ -42,6 +43,7 @@ class Optimizer(keras.optimizers.Optimizer):
         keeps_average: Whether `to_average` and `to_training` are defined.
         precise_state: The names of state that must stay in float32, whatever `state_dtype` is.
         rate_range: The learning rates that `kopt compare` tries first.
+        is_loss_scaled: Whether a `LossScaleOptimizer` holds it. That wrapper sets this.
     """
 
     elementwise: ClassVar[bool] = False
@@ -53,6 +55,7 @@ class Optimizer(keras.optimizers.Optimizer):
     keeps_average: ClassVar[bool] = False
     rate_range: ClassVar[tuple[float, float]] = (1e-4, 1e-1)
     declaration: ClassVar[Declaration] = COMMON
+    is_loss_scaled = False
 
     def __init_subclass__(cls, keyword_only: bool = False, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -317,7 +320,17 @@ class Optimizer(keras.optimizers.Optimizer):
         self._begin_step(variables)
         self.rate.require_length()
         gradients = replicas.sum_over_replicas(self._by_position(grads, variables))
-        self._on_every_copy(lambda g: self.state.engine.step(g, self.learning_rate), gradients)
+        self._on_every_copy(self._step, gradients)
+
+    def _step(self, gradients: dict[int, Tensor]) -> None:
+        def step() -> None:
+            self.state.engine.step(gradients, self.learning_rate)
+
+        if self.is_loss_scaled and replicas.replica_count() > 1:
+            # Keras's `LossScaleOptimizer` only looks for an overflow on the first replica.
+            ops.cond(all_finite(gradients.values()), step, lambda: None)
+        else:
+            step()
 
     def _begin_step(self, variables: Sequence[Variable]) -> None:
         if "step" not in self.settings.stages:

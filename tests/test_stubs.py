@@ -16,6 +16,7 @@ RIGHT = """\
 import keras
 
 import kopt
+from kopt.experiments import compare
 from kopt.rules import lerp
 
 optimizer: kopt.Adam = kopt.AdamW(1e-3, weight_decay=0.1)
@@ -38,6 +39,7 @@ class Own(kopt.Optimizer):
 
 
 kopt.testing.check_optimizer(Own(1e-2, beta=0.5), kopt.Adam)
+print(compare("data.csv", target="price", drop=["id"]).verdict)
 """
 WRONG = """\
 kopt.Adam(beta1=0.8)
@@ -47,18 +49,17 @@ kopt.Adagrad(cautious=True)
 kopt.Lion(1e-4, 0.9, 0.99, 0.1)
 kopt.Muon(ns_steps=2.5)
 kopt.Adamw()
+compare("data.csv", targte="price")
 """
 WRONG_LINES = {len(RIGHT.splitlines()) + 1 + i for i in range(len(WRONG.splitlines()))}
 
 
-def test_the_stub_is_current():
-    stub = runpy.run_path(str(ROOT / "tools" / "stubs.py"))["stub"]()
-    advice = "Run: python tools/stubs.py > kopt/__init__.pyi"
-    assert stub == (ROOT / "kopt" / "__init__.pyi").read_text(), advice
-
-
-def test_the_stub_hides_no_other_source_from_mypy():
-    assert list((ROOT / "kopt").rglob("*.pyi")) == [ROOT / "kopt" / "__init__.pyi"]
+@pytest.mark.parametrize(("tool", "top"), [("stubs", "kopt"), ("lab_stubs", "experiments")])
+def test_the_stub_is_current_and_hides_no_other_source_from_mypy(tool, top):
+    stub = runpy.run_path(str(ROOT / "tools" / f"{tool}.py"))["stub"]()
+    advice = f"Run: python tools/{tool}.py > {top}/__init__.pyi"
+    assert stub == (ROOT / top / "__init__.pyi").read_text(), advice
+    assert list((ROOT / top).rglob("*.pyi")) == [ROOT / top / "__init__.pyi"]
 
 
 @pytest.fixture
@@ -66,6 +67,7 @@ def project(tmp_path):
     """A user's folder. `site` holds kopt, since no checker follows an editable install."""
     ignored = shutil.ignore_patterns("__pycache__")
     shutil.copytree(ROOT / "kopt", tmp_path / "site" / "kopt", ignore=ignored)
+    shutil.copytree(ROOT / "experiments", tmp_path / "site/kopt/experiments", ignore=ignored)
     (tmp_path / "user.py").write_text(RIGHT + WRONG)
     config = {"include": ["user.py"], "extraPaths": ["site"]}
     (tmp_path / "pyrightconfig.json").write_text(json.dumps(config))
@@ -89,8 +91,10 @@ def test_mypy_finds_the_mistakes_and_nothing_else(project):
 
 
 @pytest.mark.slow
-def test_the_source_behind_the_stub_passes_mypy(tmp_path):
-    output = output_of(ROOT, "mypy", "kopt/__init__.py", f"--cache-dir={tmp_path}")
+def test_the_source_behind_the_stubs_passes_mypy(tmp_path):
+    output = output_of(
+        ROOT, "mypy", "kopt/__init__.py", "experiments/__init__.py", f"--cache-dir={tmp_path}"
+    )
     assert output.startswith("Success"), output
 
 

@@ -23,7 +23,7 @@ class Standing:
     """One contender's best setting, and how it fared.
 
     Attributes:
-        runs: All of the contender's.
+        runs: All of the contender's runs.
         leader: The best setting of all, whose replicates every mean is adjusted to.
         drawn: Its best setting's runs, with curves, on the replicates that all contenders have.
     """
@@ -53,7 +53,7 @@ class Standing:
         return self.setting.costs.count(math.inf)
 
     def values(self, name: str, setting: Setting | None = None) -> np.ndarray:
-        """One for each replicate. Splits differ in how hard they are, so those of a setting that
+        """A value for each replicate. Splits differ in difficulty, so those of a setting that
         left the race early are moved by as much as the leader's are on them."""
         own, leaders = (
             np.array([run.result.last(name) for run in x.runs])
@@ -144,7 +144,7 @@ def _is_loss(name: str) -> bool:
 
 
 def _settings(study: Study, runs: dict[str, list[Run]]) -> dict[str, list[Setting]]:
-    """Those that can be compared. An unfinished study's last replicate may be incomplete."""
+    """Each contender's settings, without an unfinished study's last, incomplete replicate."""
     most = max((run.trial.seed for own in runs.values() for run in own), default=0)
     up_to = most if study.finished else most - 1
     found = {}
@@ -169,7 +169,7 @@ class Leaderboard:
     Attributes:
         errors: By contender, for those that raised an exception.
         incomplete: The contenders that have runs, but none to be ranked by.
-        baseline_scores: Those of simpler models, for a table.
+        baseline_scores: The scores of simpler models, for a table.
         missing: How many of the study's runs are no longer there.
     """
 
@@ -221,7 +221,7 @@ class Leaderboard:
 
     @property
     def curve_names(self) -> list[str]:
-        """Those that are worth drawing, and that all contenders have."""
+        """The curves that are worth drawing, and that all contenders have."""
         names = dict.fromkeys(
             [self.score_name, "val_loss", "train_loss", f"val_{self.study.metric}"]
         )
@@ -234,7 +234,7 @@ class Leaderboard:
 
     @property
     def users(self) -> Standing | None:
-        """That of the optimizer which the user's model was compiled with."""
+        """The standing of the optimizer that the user's model was compiled with."""
         return next((x for x in self.standings if x.entry.name == self.study.current), None)
 
     @property

@@ -48,7 +48,7 @@ class Setting:
 def settings_of(
     runs: Iterable[Run], objective: Objective, up_to: float = math.inf
 ) -> list[Setting]:
-    """One contender's, in an order that doesn't depend on the runs'. Its defaults come first."""
+    """One contender's settings, in a fixed order, with its defaults first."""
     by_seed: dict[Any, dict[int, Run]] = {}
     for run in runs:
         if 0 < run.trial.seed <= up_to:
@@ -72,7 +72,7 @@ class Race:
     """The contenders' best settings, and the verdict on each.
 
     Args:
-        settings: Those of each contender that has any.
+        settings: The settings of each contender that has any.
         looks: How often the contenders are compared. The error rate is divided among the looks, and
             among the leader's rivals.
     """
@@ -128,5 +128,5 @@ class Race:
             return "undecided"
         if self.gap(best, leader).high < MARGIN:
             return "tied"
-        # All of them, which keeps the luck of tuning out of the verdict.
+        # Every setting must be behind, which keeps the luck of tuning out of the verdict.
         return "worse" if all(self.gap(x, leader).low > MARGIN for x in own) else "undecided"

@@ -24,7 +24,7 @@ def check_name(text: str) -> None:
 
 
 def load(problem: Any, data_dir: str | Path | None = None, **table: Any) -> "Problem":
-    """From a built-in name, a table, `file.py:name`, or a `Problem`."""
+    """Load a built-in name, a table, `file.py:name`, or a `Problem`."""
     import pandas as pd
 
     from ..problems.problem import Problem

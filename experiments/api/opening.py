@@ -15,13 +15,14 @@ from .reuse import Reuse
 
 @dataclass(frozen=True)
 class OpenStudy:
-    """A study's storage, and its contenders as that knows them, by name."""
+    """A study's storage, its contenders as that knows them, by name, and its fingerprint."""
 
     storage: MlflowStorage
     entries: dict[str, Entry]
+    problem: Identity
 
     def run_of(self, contender: Contender, trial: Trial) -> Run:
-        """Without its result."""
+        """The run of this trial, still without a result."""
         entry = self.entries[contender.name]
         key = digest(self.storage.inputs, entry.key, fingerprints.of_trial(contender, trial))
         return Run(key, entry, trial, Result(), contender.code(trial.tuned))
@@ -32,10 +33,8 @@ def open_study(
 ) -> OpenStudy:
     trainer, question, objective = plan.trainer, plan.question, plan.racing.objective
     experiment = store.experiment(trainer.problem.name or "custom", store.chosen_experiment(name))
-    reuse, problem = (
-        Reuse(store, experiment, fresh, resume),
-        fingerprints.of_problem(trainer, plan.epochs),
-    )
+    reuse = Reuse(store, experiment, fresh, resume)
+    problem = fingerprints.of_problem(trainer, plan.epochs)
     inputs = reuse.problem_key(Identity(digest(problem.digest, machines), problem.unproven))
     entries = {
         x.name: x.entry(reuse.contender_key(fingerprints.of_contender(trainer, x), inputs))
@@ -55,4 +54,4 @@ def open_study(
         is_proven=reuse.is_proven,
     )
     archive.close_half_written(store, experiment)
-    return OpenStudy(MlflowStorage(store, experiment, study, inputs), entries)
+    return OpenStudy(MlflowStorage(store, experiment, study, inputs), entries, problem)

@@ -16,7 +16,7 @@ from ..storage.runs import MlflowStorage
 
 
 def stored(store: Client, experiment: str, study: Study) -> Comparison:
-    """From the store alone."""
+    """Rebuild a comparison from the store."""
     curves = functools.partial(archive.with_curves, store)
     comparison = Comparison(study, archive.runs_of(store, experiment, study), None, curves)
     comparison.baseline_scores = archive.baselines(store, experiment, study)

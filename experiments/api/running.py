@@ -4,6 +4,7 @@ import dataclasses
 import functools
 
 from ..errors import OutOfTimeError
+from ..execution import helpers
 from ..execution.baselines import Baselines
 from ..execution.budget import Budget
 from ..execution.driver import Driver
@@ -36,9 +37,12 @@ def race(
     runs = {name: functools.partial(opened.run_of, x) for name, x in contenders.items()}
     spool = Spooled(storage, outputs.folder)
     driver, was_interrupted = Driver(runs, spool, deadline, spool.keep), False
+    first = plan.racing.ask(driver.history)
+    is_long = sum(map(len, first.waves)) + first.later >= helpers.FROM_RUNS
+    for_helpers = opened.problem if is_long and study.is_proven else None
     try:
         with (
-            machines.workers(plan.trainer, contenders, deadline) as workers,
+            machines.workers(plan.trainer, contenders, deadline, for_helpers) as workers,
             progress.shown(len(contenders), len(workers), deadline, verbose) as tracker,
         ):
             # Now, so that a study which is killed can be reported too.

@@ -11,7 +11,7 @@ from ..storage import failures
 
 
 def configure() -> None:
-    """For kopt's own commands. A variable that the user has set is left alone."""
+    """Quiet the libraries in kopt's commands. A variable that the user has set is left alone."""
     defaults = {
         **failures.PRIVATE,
         # MLflow logs a traceback for each error that it goes on to raise.

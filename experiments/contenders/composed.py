@@ -29,7 +29,7 @@ class _ComposedSpec(OptimizerSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class FunctionSpec(_ComposedSpec):
-    """Its `learning_rate` argument is tuned, if it has one. `given` has that one's default."""
+    """A function that makes an optimizer. Its `learning_rate` argument, if any, is tuned."""
 
     function: Callable[..., Any]
     name: str
@@ -64,7 +64,7 @@ class FunctionSpec(_ComposedSpec):
         try:
             return RATE in self.given and rate_source(self.make({RATE: schedule})) is schedule
         except Exception:
-            # It does arithmetic on the rate, or builds its own schedule from it.
+            # The function does arithmetic on the rate, or builds its own schedule from it.
             return False
 
     @property
@@ -91,7 +91,7 @@ def from_function(function: Callable[..., Any]) -> FunctionSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class MultiSpec(_ComposedSpec):
-    """It runs as it was given, with no tuning and no schedule added."""
+    """A `MultiOptimizer`. It runs as given, with no tuning and no schedule added."""
 
     default: OptimizerSpec
     parts: Mapping[str, OptimizerSpec] = field(default_factory=dict)

@@ -27,7 +27,7 @@ class Contender:
     schedule: str
     epochs: int
     batches: int
-    """In one epoch."""
+    """The number of batches in one epoch."""
 
     @property
     def steps(self) -> int:
@@ -37,7 +37,7 @@ class Contender:
         return Entry(key, self.name, self.spec.label, self.batch_size, self.schedule)
 
     def hyperparameters(self, tuned: Mapping[str, Any]) -> dict[str, Any]:
-        """All of them, with the peak rate for `learning_rate`."""
+        """Every hyperparameter, with the peak rate for `learning_rate`."""
         return self._defaults | dict(tuned)
 
     @functools.cached_property
@@ -154,7 +154,7 @@ def as_compiled(problem: Problem, spec: OptimizerSpec, epochs: int) -> Contender
 def treated_alike(
     contenders: list[Contender], settings: Mapping[str, Any], has_batch_norm: bool
 ) -> list[Contender]:
-    """With the problem's settings, and with fresh batch-norm statistics for all if for any.
+    """Give all contenders the problem's settings, and fresh batch-norm statistics if any has them.
 
     Schedule-Free needs those, but they help any optimizer, and mustn't be why it wins.
     """

@@ -15,7 +15,7 @@ from .specs import CLIPPING, OptimizerSpec, settings_of
 
 @dataclass(frozen=True)
 class CurrentSpec(OptimizerSpec):
-    """It is made from its whole config. `given` only describes it."""
+    """The optimizer is made from its whole config. `given` is only for its label and code."""
 
     config: Mapping[str, Any] = field(default_factory=dict)
 
@@ -46,7 +46,7 @@ def current_spec(compiled: Any) -> CurrentSpec:
     with warnings.catch_warnings(action="ignore"):
         config = optimizer.get_config()
         config.pop("name", None)
-        # One without defaults, such as a `MultiOptimizer`, goes by its class's name alone.
+        # An optimizer without defaults, such as a `MultiOptimizer`, goes by its class's name alone.
         with contextlib.suppress(Exception):
             described = from_instance(optimizer)
         given = dict(described.given)
@@ -63,7 +63,7 @@ def current_spec(compiled: Any) -> CurrentSpec:
 
 
 def problem_settings(compiled: Any) -> dict[str, Any]:
-    """Those of the user's optimizer that answer to the model and the machine, whatever the rule."""
+    """The user's clipping, accumulation and loss scale, which suit the model under any rule."""
     names = (*CLIPPING, "gradient_accumulation_steps", "loss_scale_factor")
     first, *others = parts_of(compiled)
     found = {name: getattr(first, name) for name in names if getattr(first, name, None)}

@@ -14,7 +14,7 @@ from .names import CLASSIC, DEFAULT
 
 
 def _algorithms(module: ModuleType) -> dict[str, Any]:
-    """Without base classes and wrappers, whose names end alike."""
+    """A module's optimizers, without base classes and wrappers such as `MultiOptimizer`."""
     classes = {
         k: x for k, x in vars(module).items() if isinstance(x, type) and not k.endswith("Optimizer")
     }

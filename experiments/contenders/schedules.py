@@ -18,5 +18,5 @@ _SHAPES: dict[str, Callable[..., schedules.Schedule]] = {
 
 
 def build(name: str, peak: Any, updates: int | None = None) -> Any:
-    """Without a number of updates, it fits itself to each `fit`."""
+    """Without a number of updates, the schedule fits itself to each `fit`."""
     return peak if name == "constant" else _SHAPES[name](peak, steps=updates)

@@ -26,8 +26,8 @@ class OptimizerSpec:
 
     Attributes:
         given: The arguments that name this contender.
-        ranges: Those that were given as a range to tune.
-        inherited: Those that the problem gives to all contenders.
+        ranges: The arguments that were given as a range to tune.
+        inherited: The arguments that the problem gives to all contenders.
         options: For `kopt.with_options`.
     """
 
@@ -56,7 +56,7 @@ class OptimizerSpec:
         return settings_of(self.make({}))
 
     def inheriting(self, settings: Mapping[str, Any]) -> Self:
-        """With the problem's settings, but for those of a kind that it has been given itself."""
+        """Add the problem's settings, except where this optimizer has its own, such as clipping."""
         own = self.defaults() | dict(self.ranges)
         clips = any(own.get(name) for name in CLIPPING)
         kept = {k: x for k, x in settings.items() if not (own.get(k) or (clips and k in CLIPPING))}
@@ -133,7 +133,7 @@ class OptimizerSpec:
 
 
 def import_lines(named: Any) -> list[str]:
-    """For a class or function of the user's, unless it is in their main program."""
+    """The import of a user's class or function, unless it is in their main program."""
     module = userfiles.importable_name(getattr(named, "__module__", None) or "builtins")
     is_known = module.partition(".")[0] in ("__main__", "builtins", "keras", "kopt")
     is_top_level = getattr(named, "__qualname__", "").isidentifier()

@@ -15,7 +15,7 @@ class Baselines:
         known: The scores that an earlier study on the same inputs found.
 
     Attributes:
-        seconds: Those that the latest replicate took.
+        seconds: How long the latest replicate took.
     """
 
     def __init__(self, problem: Problem, known: Scores) -> None:
@@ -32,7 +32,7 @@ class Baselines:
                 return
             for name, own in self._problem.baselines(seed).items():
                 for metric, value in own.items():
-                    # All of them must fit into one of MLflow's tags.
+                    # All scores must fit into one of MLflow's tags.
                     rounded = float(f"{value:.6g}")
                     self.scores.setdefault(name, {}).setdefault(metric, []).append(rounded)
             self.seconds = time.monotonic() - start

@@ -13,7 +13,7 @@ _PART = r"(\d+(?:\.\d+)?) ?(h(?:ours?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?) ?
 
 
 def seconds_of(budget: Any) -> float:
-    """From text such as `5m` or `1h 30m`, a `timedelta` or seconds. None is no limit."""
+    """Parse text such as `5m` or `1h 30m`, a `timedelta` or seconds. None is no limit."""
     if budget is None:
         return math.inf
     is_delta = isinstance(budget, datetime.timedelta)

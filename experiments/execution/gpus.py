@@ -17,7 +17,7 @@ def share_gpus() -> None:
 
 
 def _installed() -> list[str]:
-    """Their names, from the driver, which knows of cards that a backend can't use."""
+    """The cards' names, from the driver, which knows of cards that a backend can't use."""
     command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True)
@@ -27,7 +27,7 @@ def _installed() -> list[str]:
 
 
 def visible() -> list[str]:
-    """Those that this process may use, as `CUDA_VISIBLE_DEVICES` names them."""
+    """The cards that this process may use, as `CUDA_VISIBLE_DEVICES` names them."""
     if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return [str(number) for number in range(len(_installed()))]
     return [x for x in map(str.strip, chosen.split(",")) if x not in ("", "-1")]

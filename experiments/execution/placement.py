@@ -31,7 +31,7 @@ class Placement:
         own = {name for name in backlog if worker in self._compiled_on[name]}
         homeless = {name for name in backlog if self._compiled_on[name].isdisjoint(available)}
         if not (choices := own | homeless):
-            # It would be idle. It takes on the largest backlog, if half of that outlasts compiling.
+            # An idle worker takes the largest backlog, if half of it takes longer than compiling.
             gains = {
                 name: count * self._training[name] / 2 - self._compiling[name]
                 for name, count in backlog.items()

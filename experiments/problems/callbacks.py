@@ -21,7 +21,7 @@ _BACKUPS = (callbacks.BackupAndRestore, callbacks.OrbaxCheckpoint)
 
 
 def made(make: Callable[[], Any] | None) -> list[Callback]:
-    """New ones, as for the user's own `fit`."""
+    """New callbacks, as for the user's own `fit`."""
     try:
         found = [x for x in keras.tree.flatten(make() if make else []) if x is not None]
     except Exception as error:
@@ -32,14 +32,14 @@ def made(make: Callable[[], Any] | None) -> list[Callback]:
 
 
 def for_comparison(make: Callable[[], Any] | None) -> list[Callback]:
-    """Without backups, and without writers unless another callback may read what they wrote."""
+    """New callbacks without backups, and without writers unless another may read their files."""
     found = [x for x in made(make) if not isinstance(x, _BACKUPS)]
     others = [x for x in found if type(x) not in WRITERS]
     return others if all(map(acts_between_epochs, others)) else found
 
 
 def acts_between_epochs(callback: Callback) -> bool:
-    """Whether it is known to need nothing that only `fit` itself can give it."""
+    """Whether a compiled runner can call it, since it only acts between epochs."""
     return type(callback) in _BETWEEN_EPOCHS
 
 

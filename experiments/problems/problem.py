@@ -150,7 +150,7 @@ class Problem:
         return self._latest[1]
 
     def rows(self, resampler: Resampler, seed: int) -> tuple[Any, Any, Any]:
-        """Those of a replicate for training, for validation, and for callbacks, if they watch."""
+        """A replicate's rows for training, for validation, and for callbacks that watch."""
         (train, validation), stopping = resampler.draw(seed), None
         if self._is_watched:
             train, stopping = resampler.set_aside(train, seed)
@@ -167,7 +167,7 @@ class Problem:
         )
 
     def evaluation_batch_size(self, batch_size: int | str) -> int:
-        """For a contender that trains on batches of this size."""
+        """The batch size to evaluate in, for a contender that trains at `batch_size`."""
         if self.is_small:
             return _SMALL_MODELS_BATCH
         own = (

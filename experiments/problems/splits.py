@@ -104,7 +104,7 @@ class Arrays:
 
     @functools.cached_property
     def layout(self) -> str:
-        """All about the arrays but their length and contents."""
+        """The arrays' structure, dtypes and shapes, apart from their length."""
         return repr(self.map(lambda x: f"{x.dtype.kind}{x.dtype.itemsize}{x.shape[1:]}"))
 
     def fingerprint(self, epochs: int) -> str:

@@ -45,7 +45,7 @@ class _Wish(NamedTuple):
 
 @dataclass(frozen=True)
 class Racing:
-    """It keeps no state, so a study resumes from its stored runs alone.
+    """The protocol. It keeps no state, so a study resumes from its stored runs alone.
 
     Attributes:
         samplers: By contender.
@@ -59,7 +59,7 @@ class Racing:
     current: str | None = None
 
     def ask(self, history: History) -> Round:
-        """From the runs of all contenders. A round without waves ends the study."""
+        """The next round, given all runs so far. A round without waves ends the study."""
         runs = {k: history[k] for k in self.samplers if not any(x.result.error for x in history[k])}
         if not all(runs.values()):
             return Round(
@@ -113,7 +113,7 @@ class Racing:
         for name, best in race.best.items():
             raced, sampler = [x.tuned for x in race.settings[name]], self.samplers[name]
             if best.has_diverged:
-                # All have, so the way on is down from the lowest.
+                # Every setting diverged, so try a rate below the lowest.
                 lowest = min(race.settings[name], key=lambda x: x.rate if sampler.ladder else 0)
                 points = sampler.beside(lowest.tuned, lowest.rate, downward_only=True)
             else:
@@ -142,7 +142,7 @@ def _goes_on(race: Race, name: str, verdict: str) -> bool:
 
 
 def _waves(wishes: list[_Wish]) -> list[Wave]:
-    """One for each replicate."""
+    """Group the wanted trials into one wave for each replicate."""
     seeds = sorted({seed for x in wishes for seed in range(x.has + 1, x.needs + 1)})
     return [
         [(x.contender, Trial("race", seed, x.tuned)) for x in wishes if x.has < seed <= x.needs]

@@ -72,7 +72,7 @@ class Sampler:
     """One contender's settings.
 
     Attributes:
-        points: Those to screen: evenly spaced if only the rate is tuned, and else Sobol points.
+        points: The settings to screen: evenly spaced rates, or Sobol points in a wider space.
         ladder: Their rates in order, and further ones beyond each end. Empty if the rate is given.
     """
 
@@ -104,7 +104,7 @@ class Sampler:
         points, costs = [dict(x) for x, _ in ordered], np.array([cost for _, cost in ordered])
         if not self._only_rate:
             return [points[i] for i in np.argsort(costs, kind="stable")[:3]]
-        # One run is mostly luck, so neighbours have a say. Ranks keep a blow-up from having more.
+        # One run is noisy, so smooth over neighbours. Use ranks, or a blow-up would dominate.
         ranks = np.pad((costs[:, None] > costs).sum(1), 1, mode="edge")
         smoothed = np.where(costs < math.inf, ranks[:-2] + 2 * ranks[1:-1] + ranks[2:], math.inf)
         best = int(smoothed.argmin())

@@ -4,7 +4,7 @@ from ..analysis.leaderboard import Leaderboard
 
 
 def of_winner(board: Leaderboard) -> str | None:
-    """It needs only the user's `model`."""
+    """Code that runs wherever the user's `model` exists."""
     if board.best is None or not board.has_learned:
         return None
     run, size = board.best.finals[0], board.best.entry.batch_size

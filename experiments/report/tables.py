@@ -125,7 +125,7 @@ def _range(rates: list[float] | None) -> str:
 
 
 def escaped(text: str) -> str:
-    """For Markdown."""
+    """The text, escaped for Markdown."""
     return re.sub(r"([\\`*\[\]<>|&~$#!]|(?<!\w)_|_(?!\w))", r"\\\1", " ".join(text.split()))
 
 

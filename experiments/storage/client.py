@@ -234,7 +234,7 @@ class Client:
 
     @_guarded
     def data(self, run: str) -> Any:
-        """Its `params`, its `tags`, and the last values of its `metrics`."""
+        """A run's `params`, its `tags`, and the last values of its `metrics`."""
         return self._mlflow.get_run(run).data
 
     @_guarded
@@ -255,7 +255,7 @@ def _texts(values: Mapping[str, Any], longest: int) -> dict[str, str]:
 
 
 def _mlflow() -> Any:
-    # It would start its telemetry as it is imported.
+    # MLflow would start its telemetry as it is imported.
     with failures.environment(failures.DEFAULTS):
         import mlflow
     return mlflow

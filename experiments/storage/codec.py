@@ -95,7 +95,7 @@ def name_of(run: Run) -> str:
 def encode(
     run: Run, study: Study, inputs: str
 ) -> tuple[list[Point], dict[str, Any], dict[str, str]]:
-    """Its metrics, params and tags."""
+    """A run's metrics, params and tags."""
     entry, trial, result = run.entry, run.trial, run.result
     contender = entry.optimizer, entry.name, study.key, trial.seed, entry.batch_size, entry.schedule
     params = dict(zip(_OWN_PARAMS, (*contender, study.epochs), strict=True))

@@ -11,7 +11,7 @@ from .client import Client
 
 
 class MlflowStorage:
-    """It can find the trials that had finished on these `inputs`, which is the problem's key.
+    """Stores a study's runs, and finds finished trials whose problem has the key `inputs`.
 
     It first reads the runs that this very comparison used before. Only for a trial that isn't among
     them does it read the other runs of that trial's contender.

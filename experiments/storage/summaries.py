@@ -66,7 +66,7 @@ def _contents(
 
 
 def _by_rate(standing: Standing) -> list[Point]:
-    """Its screening, a step for each rate, so that one line shows the loss against the rate."""
+    """The screening runs as one curve, with a step for each rate."""
     rates, losses = standing.rates
     return [*codec.points(view.RATE_AXIS, rates, 0), *codec.points(view.LOSS_BY_RATE, losses, 0)]
 

@@ -52,7 +52,7 @@ def file_of(uri: str) -> Path | None:
 
 
 def normalized(uri: str) -> str:
-    """With a database's path made absolute, since MLflow keeps one connection for each URI."""
+    """Make a database's path absolute, since MLflow keeps one connection for each URI."""
     if "://" not in uri and uri.lower().endswith(_DATABASES) and not re.search(r":.*@", uri):
         return of_file(Path(uri).absolute())
     if file := file_of(uri):

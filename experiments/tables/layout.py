@@ -17,7 +17,7 @@ HEADER_WITHIN = 30
 UNNAMED = "unnamed column"
 _CELLS_AT_ONCE = 200_000
 Row = tuple[int, list[Any]]
-"""Its number, as a spreadsheet or an editor shows it, and its cells."""
+"""A row's number, as a spreadsheet or an editor shows it, and its cells."""
 
 
 @dataclass

@@ -28,7 +28,7 @@ def _can_be_id(column: Column) -> bool:
 
 
 def is_id(column: Column) -> bool:
-    """Whether it only tells rows apart."""
+    """Whether the column is an ID, which only tells rows apart."""
     known = column.known
     distinct = len(pd.unique(known))
     if not _can_be_id(column) or distinct <= max(0.9 * len(known), _MIN_GROUPS):
@@ -59,7 +59,7 @@ def repeating_id(columns: Iterable[Column]) -> Column | None:
 
 
 def is_copy(column: Column, target: Column) -> bool:
-    """Whether it is the target in other words or units."""
+    """Whether the column is the target in other words or units."""
     known = ~column.is_missing
     if known.mean() < 0.5:
         return False

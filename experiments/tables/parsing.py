@@ -103,7 +103,7 @@ class Parser:
         self._proven: set[str] = set()
 
     def parse(self, cells: dict[str, pd.Series], wanted: dict[str, Wanted]) -> dict[str, Column]:
-        """It empties `cells` as it goes, since a large table's text takes the most room."""
+        """Empties `cells` as it goes, since a large table's text takes the most room."""
         names, found = list(cells), {}
         for is_last_try in (False, True):
             for name in list(cells):

@@ -24,7 +24,7 @@ _PATIENCE = 4
 
 
 def _model(width: int, classes: int) -> keras.Model:
-    """Its first metric is one that a rare class can't flatter."""
+    """The first metric is AUC or balanced accuracy, since accuracy hides a rare class."""
     model = mlp(width, (64, 64), classes or None)
     metrics: list[Any] = ["mae", keras.metrics.RootMeanSquaredError("rmse")]
     if classes == 2:

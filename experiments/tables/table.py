@@ -63,7 +63,7 @@ def load(source: pd.DataFrame | str | Path, options: Options) -> Table:
 
 
 def _as_spelled(options: Options, cells: Cells) -> Options:
-    """With each column's name as the table spells it."""
+    """The options, with each column's name as the table spells it."""
     target = targets.name_in(cells, options.target)
 
     def named(name: str, option: str) -> str:

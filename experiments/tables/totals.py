@@ -9,7 +9,7 @@ from .columns import Column
 
 _WORD = r"(?:(?:grand|sub)[ -]?)?(?:totals?|sum|summe|gesamt|average|mean)"
 _PLAIN_LABEL = rf"{_WORD}(?: ?\(.*\))? ?:?"
-# One such as "Total Recall" is only believed where the row adds up.
+# A label such as "Total Recall" counts as a total only if the row adds up.
 _LABEL = rf"{_WORD}\b.*|.* total:?"
 _LAST = 3
 

@@ -59,7 +59,7 @@ class _Listener(probes.GradientProbe):
     def _count(self, batch: Any) -> Any:
         first = next(x for x in keras.tree.flatten(batch) if x is not None)
         if backend.name == "jax":
-            # It traces each length anew, and shows the optimizer's count only inside `apply`.
+            # JAX traces each length anew, and shows the optimizer's count only inside `apply`.
             self._longest = max(self._longest, first.shape[0])
         else:
             operations.once_for_replicas(

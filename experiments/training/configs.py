@@ -66,7 +66,7 @@ def is_automatic(name: str, class_name: str) -> bool:
 
 
 def _plain(config: Any, renamed: dict[str, str]) -> Any:
-    """Without what differs between processes: Keras's numbers in names, and a lambda's code."""
+    """A config without what differs between processes: numbers in names, and lambdas' code."""
     if isinstance(config, list | tuple):
         return [_plain(x, renamed) for x in config]
     if not isinstance(config, dict):
@@ -94,7 +94,7 @@ def _identity(configured: Sequence[Any], own: str | None, *others: Any) -> Ident
 
 
 def _assets(layers: list[keras.Layer]) -> list[str]:
-    """What they save beside their configs and weights, such as a vocabulary."""
+    """Hashes of what layers save beside their configs and weights, such as a vocabulary."""
     found = []
     for layer in layers:
         if hasattr(layer, "save_assets") and _package(layer) in _LIBRARIES:
@@ -106,14 +106,14 @@ def _assets(layers: list[keras.Layer]) -> list[str]:
 
 
 def _numbers(part: Any) -> dict[str, float]:
-    """Its public ones, in case its config forgets any."""
+    """A library part's public numbers, in case its config forgets any."""
     held = {} if _is_foreign(part) else vars(part)
     public = {name for name in held.keys() - SET_BY_FIT if not name.startswith("_")}
     return {name: held[name] for name in public if isinstance(held[name], int | float)}
 
 
 def of_model(model: keras.Model, other_optimizers: Iterable[Any] = ()) -> Identity:
-    """All but its weights' values and the optimizer that it holds."""
+    """Covers everything but the weights' values and the model's optimizer."""
     compiled = {name: x for name, x in compile_arguments(model).items() if name != "optimizer"}
     variables = [[v.trainable, v.constraint, v.regularizer] for v in model.weights]
     given = [compiled, variables, *other_optimizers]
@@ -127,7 +127,7 @@ def of_model(model: keras.Model, other_optimizers: Iterable[Any] = ()) -> Identi
 
 
 def of_callbacks(callbacks: list[keras.callbacks.Callback]) -> Identity:
-    """Keras's have no config, but a new one holds nothing but its settings."""
+    """Keras's callbacks have no config, but a new one holds nothing but its settings."""
     settings = [vars(x) for x in callbacks if _package(x) in _LIBRARIES]
     return _identity(settings, users_code(callbacks), [type(x).__name__ for x in callbacks])
 

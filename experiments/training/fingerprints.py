@@ -13,6 +13,7 @@ from keras import ops
 import kopt
 from kopt import backend
 from kopt.backend.keras_internals import all_layers, exclusions
+from kopt.integration.hooks import refuses_xla
 from kopt.integration.wrappers import inner_optimizer
 from kopt.model.roles import OTHER, as_declared
 
@@ -40,7 +41,7 @@ def _of_libraries() -> str:
 
 def _of_data(problem: Problem, epochs: int) -> Identity:
     splits = problem.train, problem.validation, problem.test, problem.stopping
-    # One that is evaluated after each epoch may change from the first pass to the second, too.
+    # A validation stream may change between passes too, so two are hashed.
     data = [x.fingerprint(epochs if x is problem.train else 2) if x else "" for x in splits]
     if pool := problem.pool:
         data += [pool.source, hash_arrays([pool.resampler.units])]
@@ -56,7 +57,7 @@ def _of_weights(trainer: Trainer) -> Identity:
 
 
 def _names(model: keras.Model) -> list[str]:
-    """They decide which variables a pattern selects."""
+    """The layers' and variables' names, which decide what a pattern selects."""
     layers = [(x.name, type(x).__name__) for x in all_layers(model)]
     chosen = ["" if configs.is_automatic(name, kind) else name for name, kind in layers]
     return chosen + [v.name.rstrip("0123456789").removesuffix("_") for v in model.weights]
@@ -70,7 +71,16 @@ def _of_shared_model(trainer: Trainer) -> Identity:
     excluded = [bool(spared) and variable_key(compiled, v) in spared for v in variables]
     roles = [as_declared(v, OTHER) for v in variables]
     names = _names(trainer.model), [x.name for x in trainer.metrics]
-    return Identity(digest(trainer.runner.name, shared.loss_scaling, excluded, roles, names))
+    return Identity(
+        digest(
+            trainer.runner.name,
+            refuses_xla(trainer.model),
+            shared.loss_scaling,
+            excluded,
+            roles,
+            names,
+        )
+    )
 
 
 @untouched_random_state()

@@ -21,7 +21,7 @@ class Metric(NamedTuple):
 
 
 def scalars(logs: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of Keras's logs or results that are one number, also from a metric with a dict."""
+    """The entries of Keras's logs that are one number, with nested dicts flattened."""
     found: dict[str, Any] = {}
     for name, x in logs.items():
         if isinstance(x, Mapping):
@@ -32,7 +32,7 @@ def scalars(logs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def numbers(logs: Mapping[str, Any]) -> dict[str, float]:
-    """The same, as Python's floats."""
+    """The `scalars` of some logs, as Python floats."""
     return {
         name: float(np.asarray(ops.convert_to_numpy(x) if ops.is_tensor(x) else x).item())
         for name, x in scalars(logs).items()
@@ -40,7 +40,7 @@ def numbers(logs: Mapping[str, Any]) -> dict[str, float]:
 
 
 def of(model: keras.Model) -> list[Metric]:
-    """Those that are one number, but for the loss itself.
+    """The model's scalar metrics, without the loss.
 
     Keras numbers a metric by how many of its class the process has made. Names here leave that out.
     """
@@ -72,7 +72,7 @@ def point_monitors(callbacks: list[keras.callbacks.Callback], metrics: list[Metr
 
 
 def objective(text: str | None, metrics: list[Metric]) -> Objective:
-    """From a metric's name, with `:max` or `:min` after it if Keras doesn't know its direction."""
+    """Parse a metric's name, with `:max` or `:min` after it if Keras doesn't know its direction."""
     asked, _, direction = str(text or "loss").strip().partition(":")
     known = {x.name.lower(): x for x in (Metric("loss", "loss", False), *metrics)}
     metric = known.get(asked.lower()) or known.get(asked.lower().removeprefix("val_"))

@@ -5,6 +5,8 @@ from typing import Any
 
 import keras
 
+from kopt.integration.hooks import refuses_xla
+
 from .backend.keras_internals import compile_arguments, function_arguments
 
 _HOMES = {"keras.losses": keras.losses, "keras.metrics": keras.metrics}
@@ -24,6 +26,7 @@ def arguments(model: keras.Model) -> str:
             if name != "loss":
                 return ""
             lines.append("loss=model.loss")
+    lines += ["jit_compile=False"] if refuses_xla(model) else []
     text = "\n".join(lines) or "loss=model.loss"
     return text if len(text) < _LONGEST else ""
 

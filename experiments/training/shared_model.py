@@ -38,7 +38,7 @@ class SharedModel:
 
     Attributes:
         compiled: The optimizer that the model came with.
-        chosen: The same, or None if that is only Keras's default.
+        chosen: That optimizer, or None if that is only Keras's default.
         others: The model's other optimizers, as a GAN has, by their attributes' names.
         purpose: What the model is trained for.
     """

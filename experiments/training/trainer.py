@@ -44,7 +44,7 @@ class Trainer:
 
     Attributes:
         current: The optimizer that the model was compiled with, if it was given one.
-        settings: Those of that optimizer which all contenders get.
+        settings: That optimizer's clipping and the like, which all contenders get.
     """
 
     @untouched_random_state()
@@ -84,7 +84,7 @@ class Trainer:
                     raise KoptError(
                         "`build_model` must return a Keras model that has been compiled."
                     )
-                # One with its own step may have no `call`, but then its parts must be built.
+                # A model with its own step may have no `call`, but then its parts must be built.
                 layers, has_call = all_layers(model), type(model).call is not keras.Model.call
                 is_built = all(x.built for x in layers if has_call or x is not model)
                 if not (is_built or preprocesses(model)):
@@ -138,7 +138,7 @@ class Trainer:
         return {f"{prefix}_{name}": x for name, x in self.runner.evaluate(split, size).items()}
 
     def _renamed(self, row: Row, seed: int) -> Row:
-        """From Keras's names and units to those that are logged."""
+        """Convert a row from Keras's names and units to the logged ones."""
         prefixes, units = ("train", "val", "test"), self.problem.units(seed)
         row = {name: x * units.get(name.partition("_")[2], 1.0) for name, x in row.items()}
         names = {f"{p}_{x.in_keras}": f"{p}_{x.name}" for x in self.metrics for p in prefixes}

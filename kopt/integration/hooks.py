@@ -1,7 +1,8 @@
 """Telling kopt's optimizers about their model and their training.
 
-Keras has no hook for that, so importing kopt wraps `compile`, `fit` and `train_on_batch`. The
-wrappers change nothing for a model unless its optimizer is kopt's or has kopt's options.
+Keras has no hook for that, so importing kopt wraps `compile`, `fit`, `train_on_batch` and the
+constructor of `LossScaleOptimizer`. The wrappers change nothing for a model unless its optimizer is
+kopt's or has kopt's options.
 """
 
 import collections
@@ -24,12 +25,17 @@ from .inputs import input_batches
 from .options import refreshes_batch_norm
 
 Method = Callable[..., Any]
-_defaults: "weakref.WeakSet[keras.Optimizer]" = weakref.WeakSet()
+_given: "weakref.WeakKeyDictionary[keras.Model, dict[str, Any]]" = weakref.WeakKeyDictionary()
 
 
 def chosen_optimizer(model: keras.Model) -> keras.Optimizer | None:
     """None if `compile` was given no optimizer, and used Keras's default."""
-    return None if model.optimizer in _defaults else model.optimizer
+    return model.optimizer if _given.get(model, {}).get("has_optimizer", True) else None
+
+
+def refuses_xla(model: keras.Model) -> bool:
+    """Whether `compile` was given `jit_compile=False`. On a CPU, Keras's default looks the same."""
+    return _given.get(model, {}).get("jit_compile") is False
 
 
 def _bind(model: keras.Model) -> list[Optimizer]:
@@ -57,10 +63,9 @@ def _wrap_compile(original: Method) -> Method:
     def compile(model: keras.Model, *args: Any, **kwargs: Any) -> Any:
         result = original(model, *args, **kwargs)
         given = model.optimizer
-        if not args and "optimizer" not in kwargs:
-            _defaults.add(given)
-        elif given in _defaults:
-            _defaults.remove(given)
+        arguments = inspect.signature(original).bind(model, *args, **kwargs).arguments
+        has_optimizer, jit_compile = "optimizer" in arguments, arguments.get("jit_compile")
+        _given[model] = {"has_optimizer": has_optimizer, "jit_compile": jit_compile}
         if _bind(model) and wrappers.within(given, model.trainable_variables):
             ours = wrappers.with_kopts_wrappers(given)
             vars(model).update({name: ours for name, x in vars(model).items() if x is given})
@@ -139,6 +144,16 @@ def _wrap_train_on_batch(original: Method) -> Method:
     return train_on_batch
 
 
+def _wrap_loss_scaling(original: Method) -> Method:
+    @functools.wraps(original)
+    def constructor(wrapper: keras.Optimizer, *args: Any, **kwargs: Any) -> None:
+        original(wrapper, *args, **kwargs)
+        for optimizer in wrappers.within(wrapper):
+            optimizer.is_loss_scaled = True
+
+    return constructor
+
+
 def install() -> None:
     """Each method is wrapped where it is defined, so that Keras doesn't take it for overridden."""
     wraps = {"compile": _wrap_compile, "fit": _wrap_fit, "train_on_batch": _wrap_train_on_batch}
@@ -146,3 +161,5 @@ def install() -> None:
         for owner in keras.Model.__mro__:
             if name in vars(owner) and owner.__module__.startswith("keras."):
                 setattr(owner, name, wrap(vars(owner)[name]))
+    scaling = keras.optimizers.LossScaleOptimizer
+    scaling.__init__ = _wrap_loss_scaling(scaling.__init__)

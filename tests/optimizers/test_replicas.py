@@ -58,9 +58,9 @@ def step_on_replicas(strategy, build_optimizer, gradients, calls=1):
     )
 
 
-def overflow(strategy, wrapper, **settings):
+def overflow(strategy, wrapper):
     return step_on_replicas(
-        strategy, lambda: wrapper(kopt.Adam(**settings), initial_scale=8.0), [1.0, np.inf]
+        strategy, lambda: wrapper(kopt.Adam(), initial_scale=8.0), [1.0, np.inf]
     )
 
 
@@ -100,9 +100,7 @@ def mirrored():
         strategy, lambda: kopt.Adam(skip_nonfinite=True), [1.0, np.nan]
     )
     results["int8"] = small_state(strategy)
-    results["keras wrapper"] = overflow(
-        strategy, keras.optimizers.LossScaleOptimizer, skip_nonfinite=True
-    )
+    results["keras wrapper"] = overflow(strategy, keras.optimizers.LossScaleOptimizer)
     results["kopt wrapper"] = overflow(strategy, kopt.LossScaleOptimizer)
     with strategy.scope():
         network = harness.model(kopt.ScheduleFreeAdamW(), "mixed_float16", curvature=0)

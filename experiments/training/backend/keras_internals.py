@@ -10,7 +10,7 @@ from kopt.backend import Tensor, Variable
 
 
 def copy_exclusions(source: Optimizer, target: Optimizer) -> None:
-    """Those of Keras's optimizers from weight decay, which are in no config."""
+    """Copy a Keras optimizer's exclusions from weight decay, which its config lacks."""
     vars(target).update(
         {k: x for k, x in vars(source).items() if k.startswith("_exclude_from_weight")}
     )
@@ -47,7 +47,7 @@ def new_train_function(model: keras.Model, adapt: Callable[[Any], Any]) -> Any:
 
 
 def function_arguments(part: Any) -> dict[str, Any]:
-    """Those of the function in a loss or metric. A config may lack some, such as Huber's delta."""
+    """The arguments of a loss's or metric's function. A config may lack some: Huber's delta."""
     return getattr(part, "_fn_kwargs", {})
 
 
@@ -61,6 +61,6 @@ def build_metrics(model: keras.Model, batch: Any) -> None:
 
 
 def put_values(variables: Iterable[Variable], values: Iterable[Tensor]) -> None:
-    """For JAX arrays that a step returned. `assign` would take longer than a small epoch."""
+    """Store JAX arrays directly, since `assign` would take longer than a small epoch."""
     for variable, value in zip(variables, values, strict=True):
         variable._value = value

@@ -28,7 +28,7 @@ def unpacked() -> Iterator[None]:
 
 
 def snapshot(variable: Variable) -> Tensor:
-    """Its present value, which later steps leave alone."""
+    """The variable's present value, which later steps leave alone."""
     if backend.name == "tensorflow":
         # TensorFlow makes the copy only once the variable is written to.
         return storage.read(variable)

@@ -21,7 +21,7 @@ def _value(x: Any) -> Any:
 
 
 def _attributes(part: Any) -> dict[str, Any]:
-    """A layer's private ones are Keras's own notes."""
+    """A layer's public attributes, or all of a metric's. The others are Keras's own notes."""
     is_metric = isinstance(part, keras.Metric)
     names = [
         x for x in vars(part).keys() - configs.SET_BY_FIT if is_metric or not x.startswith("_")

@@ -59,7 +59,7 @@ def _compiled_runner(shared: SharedModel) -> EpochRunner:
 
 
 def _agrees(runner: Runner, reference: FitRunner) -> bool:
-    """In two passes, since a metric may keep state in Python, or keep some through a reset."""
+    """Whether both give the same numbers, twice, since a metric may keep state through a reset."""
     problem, first = runner.shared.problem, probes.copies(runner.variables)
     split, size = problem.validation, problem.evaluation_batch_size("full")
     if not isinstance(split, Stream):

@@ -76,7 +76,7 @@ class FitProgram(Program):
             raise self.shared.never_applied()
 
     def _few_batches(self) -> Any:
-        """One of each length that an epoch has, where that is known."""
+        """A whole batch and a short one, or a stream's first."""
         split, size = self.split, self.contender.batch_size
         if isinstance(split, Stream):
             if is_tf_data(dataset := split.open()):

@@ -159,7 +159,7 @@ class Program:
 
     @property
     def epoch_lengths(self) -> list[int]:
-        """In batches. The last epoch may be cut short."""
+        """The number of batches in each epoch. The last may be cut short."""
         return [min(self.batches, self.steps - x) for x in range(0, self.steps, self.batches)]
 
     @property

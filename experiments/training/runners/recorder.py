@@ -13,7 +13,7 @@ from .program import Program, Row
 
 
 class Recorder(keras.callbacks.Callback):
-    """It comes before the problem's callbacks, so it sees each epoch as that ended.
+    """Records each epoch, before the problem's callbacks can change the model.
 
     Args:
         score: Evaluates the rows that score the trial, unless `fit` validates on those itself.

@@ -40,7 +40,7 @@ class Runner:
         self._forward = tracing.training_pass(self.model)
 
     def identity(self) -> Identity:
-        """That of all that the model computes."""
+        """Identifies everything that the model computes."""
         raise NotImplementedError
 
     def trace_optimizer(self, contender: Contender) -> str | None:
@@ -135,11 +135,11 @@ class EpochRunner(Runner):
     has_slow_loop = False
 
     def _hash_steps(self) -> str | None:
-        """That of the traced steps and metrics. None if they call back into Python."""
+        """A hash of the traced steps and metrics. None if they call back into Python."""
         raise NotImplementedError
 
     def _hash_program(self, program: EpochProgram) -> str | None:
-        """The same for a step with this optimizer, and for its `_after_steps`."""
+        """A hash of a step with this program's optimizer, and of `_after_steps`."""
         raise NotImplementedError
 
     def identity(self) -> Identity:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import psutil
 import pytest
 from kopt.experiments import compare
+from kopt.experiments.execution import helpers
 from kopt.experiments.storage import server
 from kopt.experiments.storage.client import Client
 from support.lab import KOPT, kopt, logged, losses, strict_json
@@ -236,3 +237,13 @@ def test_workers_that_are_replaced_for_their_size_get_the_problem_again(folder, 
     replacing = os.environ | {"LOKY_MAX_MEMORY_LEAK_SIZE": "-1e9"}
     done = kopt("compare", reference, *options, env=replacing)
     assert len(strict_json(done.stdout)["leaderboard"]) == 1 and "Warning" not in done.stderr
+
+
+def test_idle_cores_help_unasked_and_change_no_digit(folder, reference, expected, monkeypatch):
+    monkeypatch.setattr(helpers, "FROM_RUNS", 1)
+    monkeypatch.setattr(helpers.loky, "cpu_count", lambda: 2)
+    # This short study would end before a helper has started.
+    monkeypatch.setattr(helpers.Helper, "start", helpers.Helper._join)
+    assert losses(complete(reference).rows) == expected.losses
+    helped = {"timing" in run.data.tags for run in logged("mine")}
+    assert helped == {True, False} and not Path("kopt-reports/unlogged").exists()

@@ -159,3 +159,9 @@ for problem in (tiny(build), Problem(build, stream, stream, callbacks=callbacks.
 """
     environment = os.environ | {"TF_DETERMINISTIC_OPS": "1", "PYTHONPATH": str(ROOT / "tests")}
     subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+
+
+@pytest.mark.skipif(BACKEND == "torch", reason="PyTorch has no XLA")
+def test_a_model_that_is_compiled_without_xla_gets_none():
+    facts = run_trial(Trainer(tiny(lambda: regressor(jit_compile=False))), epochs=1).facts
+    assert facts["compiled_as"] != "xla" and "jit_compile=False" in facts["kopt.compile"]

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from kopt.backend.keras_internals import all_layers, keras_allows_xla
+from kopt.integration.hooks import refuses_xla
 
 from ....contenders.contender import Contender
 from ....problems.splits import Arrays
@@ -38,7 +39,11 @@ def suits_xla(model: keras.Model, operations: set[str]) -> bool:
     slow = _CONVOLUTIONS if is_small else _CONVOLUTIONS + _FACTORIZATIONS
     unsuited = SEEDED_WHEN_TRACED + slow if on_cpu else SEEDED_WHEN_TRACED
     is_allowed = keras_allows_xla() and all(layer.supports_jit for layer in all_layers(model))
-    return is_allowed and not any(op.startswith(unsuited) for op in operations)
+    return (
+        is_allowed
+        and not refuses_xla(model)
+        and not any(op.startswith(unsuited) for op in operations)
+    )
 
 
 def _runs_once(contender: Contender, trial: Trial) -> bool:
