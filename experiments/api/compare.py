@@ -107,10 +107,10 @@ def compare(
         Outputs(output, picture, save),
     )
 
-    problem, kinds = loading.load(problem, data_dir, **table), machines.kinds()
+    problem = loading.load(problem, data_dir, **table)
+    plan, kinds = planning.plan(problem, question), machines.kinds()
     if verbose:
         terminal.show_start(problem.notes, kinds)
-    plan = planning.plan(problem, question)
     files.prepare_folder(outputs.folder)
     opened = opening.open_study(plan, kinds, Client(tracking_uri), experiment, fresh, resume)
     comparison, was_interrupted = running.race(

@@ -83,7 +83,8 @@ def prepare(
 
 def plan(problem: Problem, question: Question) -> Plan:
     trainer, contenders = prepare(problem, question, "trials")
-    samplers, epochs, current = _samplers(contenders, question), contenders[0].epochs, None
+    samplers = samplers_for(contenders, question.trials, question.ranges)
+    epochs, current = contenders[0].epochs, None
     if trainer.current:
         contenders.insert(0, as_compiled(problem, trainer.current, epochs))
         current = contenders[0].name
@@ -93,16 +94,18 @@ def plan(problem: Problem, question: Question) -> Plan:
     return Plan(question, trainer, {x.name: x for x in contenders}, racing, epochs)
 
 
-def _samplers(contenders: list[Contender], question: Question) -> dict[str, Sampler]:
-    found, known, trials = {}, set[str](), question.trials
+def samplers_for(
+    contenders: list[Contender], trials: int, ranges: Mapping[str, Range]
+) -> dict[str, Sampler]:
+    found, known = {}, set[str]()
     for contender in contenders:
         spec, defaults = contender.spec, contender.hyperparameters({})
         known |= defaults.keys()
-        space = space_of(spec.rate_range, defaults, trials, question.ranges, spec.fixed)
+        space = space_of(spec.rate_range, defaults, trials, ranges, spec.fixed)
         space |= spec.ranges
         parsing.check(dataclasses.replace(spec, ranges=space))
         found[contender.name] = Sampler(space, trials, defaults)
-    for name in question.ranges.keys() - known:
+    for name in ranges.keys() - known:
         raise unknown("hyperparameter", name, sorted(known))
     return found
 

@@ -63,13 +63,14 @@ def train(
     """
     trial = Trial("final", whole_number("seed", seed, 0, 2**31 - 1), {})
     path = check_writable(save, [".keras"]) if save else None
-    problem, kinds = loading.load(problem, data_dir, **table).on_one_split(), Machines().kinds()
-    if verbose:
-        terminal.show_start(problem.notes, kinds)
+    problem = loading.load(problem, data_dir, **table).on_one_split()
     question = planning.Question(optimizer, epochs, batch_size, schedule)
     trainer, (contender, *others) = planning.prepare(problem, question, "train")
     if others or contender.spec.ranges:
         raise KoptError("`train` takes one optimizer and tunes nothing. Use `compare` for more.")
+    kinds = Machines().kinds()
+    if verbose:
+        terminal.show_start(problem.notes, kinds)
 
     # A key that no other run has, since this one is never reused.
     key, store = uuid.uuid4().hex[:16], Client(tracking_uri)

@@ -25,17 +25,19 @@ from .inputs import input_batches
 from .options import refreshes_batch_norm
 
 Method = Callable[..., Any]
-_given: "weakref.WeakKeyDictionary[keras.Model, dict[str, Any]]" = weakref.WeakKeyDictionary()
+_compiled_with: "weakref.WeakKeyDictionary[keras.Model, dict[str, Any]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def chosen_optimizer(model: keras.Model) -> keras.Optimizer | None:
     """None if `compile` was given no optimizer, and used Keras's default."""
-    return model.optimizer if _given.get(model, {}).get("has_optimizer", True) else None
+    return model.optimizer if _compiled_with.get(model, {}).get("has_optimizer", True) else None
 
 
 def refuses_xla(model: keras.Model) -> bool:
     """Whether `compile` was given `jit_compile=False`. On a CPU, Keras's default looks the same."""
-    return _given.get(model, {}).get("jit_compile") is False
+    return _compiled_with.get(model, {}).get("jit_compile") is False
 
 
 def _bind(model: keras.Model) -> list[Optimizer]:
@@ -65,7 +67,7 @@ def _wrap_compile(original: Method) -> Method:
         given = model.optimizer
         arguments = inspect.signature(original).bind(model, *args, **kwargs).arguments
         has_optimizer, jit_compile = "optimizer" in arguments, arguments.get("jit_compile")
-        _given[model] = {"has_optimizer": has_optimizer, "jit_compile": jit_compile}
+        _compiled_with[model] = {"has_optimizer": has_optimizer, "jit_compile": jit_compile}
         if _bind(model) and wrappers.within(given, model.trainable_variables):
             ours = wrappers.with_kopts_wrappers(given)
             vars(model).update({name: ours for name, x in vars(model).items() if x is given})

@@ -17,7 +17,7 @@ import kopt
 
 
 def space(optimizer, trials=12, **users):
-    (sampler,) = planning.samplers(
+    (sampler,) = planning.samplers_for(
         line_up(tiny(), optimizer, None, "constant", 1), trials, users
     ).values()
     return sampler.space

@@ -5,7 +5,8 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kopt.experiments import KoptError, Problem, problems
+from kopt.experiments import KoptError, Problem
+from kopt.experiments.api import loading
 from support.lab import regressor
 
 
@@ -59,7 +60,7 @@ def test_preprocessing_is_fitted_on_each_replicates_training_rows(name, tmp_path
         table["b"], table["c"] = ["rare", *"xy" * 29, "x"], [None, *table.a[1:] * 2]
         name, options = tmp_path / name, {"target": "y"}
         table.to_csv(name, index=False)
-    problem = problems.load(name, **options)
+    problem = loading.load(name, **options)
     for seed in range(12):
         train, validation, *_ = rows(problem, seed)
         assert (train[:, 0].mean(), train[:, 0].std()) == pytest.approx((0, 1), abs=1e-5)
