@@ -1,10 +1,9 @@
 """Whole training runs, beside plain Keras.
 
     python benchmarks/training.py [fit] [trials] [models] [callback] [comparison] [reuse]
-        [--data-dir DIR] [--earlier DIR]
+        [--data-dir DIR]
 
-The Fashion-MNIST rows read IDX files from --data-dir, or download the data. --earlier names a
-folder that `pip install --no-deps --target` has put another kopt into, to run beside this one.
+The Fashion-MNIST rows read IDX files from --data-dir, or download the data.
 `trials` and `models` run on TensorFlow alone.
 """
 
@@ -12,7 +11,6 @@ import argparse
 import contextlib
 import functools
 import itertools
-import os
 import subprocess
 import sys
 import tempfile
@@ -172,21 +170,18 @@ def callback(_: Any) -> None:
     report(f"An epoch with TrackingCallback: MLP 784-128-10, {batches} batches", race(rivals, 11))
 
 
-def comparison(arguments: Any) -> None:
+def comparison(_: Any) -> None:
     """Each once, with start-up and the report."""
 
-    def seconds(*command: str, **environment: str) -> float:
+    def seconds(*command: str) -> float:
         program = [sys.executable, "-c", "import kopt_launcher; kopt_launcher.main()", *command]
-        run = functools.partial(subprocess.run, program, env=os.environ | environment, check=True)
+        run = functools.partial(subprocess.run, program, check=True)
         return clock(lambda: print(run(capture_output=True, text=True).stderr.splitlines()[-1:]))
 
     print(f"kopt list: {seconds('list'):.1f} s")
     ours = seconds("compare")
     print(f"kopt compare: {ours:.0f} s; again, all reused: {seconds('compare'):.1f} s", flush=True)
-    if arguments.earlier:
-        earlier = {"PYTHONPATH": str(arguments.earlier), "KERAS_BACKEND": "tensorflow"}
-        theirs = seconds("compare", "--tracking-uri=sqlite:///earlier.db", **earlier)
-        print(f"The earlier kopt, on TensorFlow: {theirs:.0f} s; a ratio of {ours / theirs:.2f}")
+    print(f"--jobs 1: {seconds('compare', '--jobs=1', '--fresh'):.0f} s")
 
 
 def reuse(_: Any) -> None:
@@ -207,7 +202,6 @@ if __name__ == "__main__":
         default=["comparison", "reuse", "fit", "trials", "models", "callback"],
     )
     parser.add_argument("--data-dir", type=lambda text: Path(text).absolute())
-    parser.add_argument("--earlier", type=lambda text: Path(text).absolute())
     arguments = parser.parse_args()
     print(f"{machine()}; Keras {keras.__version__} on {keras.backend.backend()}")
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 RUNGS, REPLICATES = 12, 48
-# The released protocol keeps to one split, where it needs a tuning seed and five more.
+# The simple protocol keeps to one split, where it needs a tuning seed and five more.
 SPLITS, SEEDS = 5, 6
 
 

@@ -1,4 +1,4 @@
-"""Replays the real protocol on truth tables, beside that of kopt 0.1.0 and Optuna's TPE.
+"""Replays the real protocol on truth tables, beside tuning on one split and Optuna's TPE.
 
     python benchmarks/verdict.py [PROBLEM]... [--tables FOLDER] [--studies 300]
 
@@ -53,7 +53,7 @@ def racing(tables: Tables, rng: np.random.Generator) -> Outcome:
     return Outcome(winner, tables[winner].row(board.best.setting.tuned), worse, len(runs))
 
 
-def released(tables: Tables, rng: np.random.Generator) -> Outcome:
+def one_split(tables: Tables, rng: np.random.Generator) -> Outcome:
     """At a constant rate, on one split: the best of 12 single runs, and then 5 seeds."""
     tuning, *seeds = rng.integers(truth.SPLITS) * truth.SEEDS + rng.permutation(truth.SEEDS)
     rows, losses = {}, {}
@@ -105,7 +105,7 @@ def replay(protocol: Callable[..., Outcome], file: Path, studies: int, seed: int
     tables, anchor = truth.load(file)
     logs = {name: np.log(x.decayed).mean(1) for name, x in tables.items()}
     best = min(map(min, logs.values()))
-    if protocol is released:
+    if protocol is one_split:
         logs = {k: best + np.log(x.constant / anchor).mean(1) for k, x in tables.items()}
     behind = {name: math.expm1(min(x) - min(map(min, logs.values()))) for name, x in logs.items()}
     far, near = (
@@ -134,7 +134,7 @@ if __name__ == "__main__":
         file = arguments.tables / f"{problem}.npz"
         if not file.exists():
             truth.build(problem, file)
-        for title, protocol in {"racing": racing, "kopt 0.1.0": released, "TPE": tpe}.items():
+        for title, protocol in {"racing": racing, "one split": one_split, "TPE": tpe}.items():
             *shares, runs = replay(protocol, file, arguments.studies)
             cells = ["–" if math.isnan(x) else f"{x:.1%}" for x in shares]
             print(f"| {problem} | {title} | {' | '.join(cells)} | {runs:.0f} |", flush=True)

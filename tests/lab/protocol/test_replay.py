@@ -20,7 +20,7 @@ def test_it_finds_the_best_and_the_losers_and_wrongs_few(verdict, problem):
     file = BENCHMARKS / "tables" / f"{problem}.npz"
     score = verdict.replay(verdict.racing, file, studies=60, seed=1)
     assert score.regret <= 0.02 and score.found >= 0.8 and score.false <= 0.05
-    assert verdict.replay(verdict.released, file, studies=60).regret > 2 * score.regret
+    assert verdict.replay(verdict.one_split, file, studies=60).regret > 2 * score.regret
 
 
 @pytest.mark.slow
