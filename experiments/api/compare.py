@@ -101,11 +101,8 @@ def compare(
         raise KoptError("Give either `fresh` or `resume`, not both.")
     wanted = optimizers if optimizer is None else optimizer
     question = planning.Question(wanted, epochs, batch_size, schedule, metric, trials, seeds, space)
-    limit, machines, outputs = (
-        Budget(budget),
-        Machines(jobs, scheduler),
-        Outputs(output, picture, save),
-    )
+    limit, machines = Budget(budget), Machines(jobs, scheduler)
+    outputs = Outputs(output, picture, save)
 
     problem = loading.load(problem, data_dir, **table)
     plan, kinds = planning.plan(problem, question), machines.kinds()

@@ -75,7 +75,7 @@ class Stream:
 
     def epochs(self, seed: int) -> Iterator[Iterator[Any]]:
         """Each epoch's batches, which must all be taken before the next epoch's."""
-        count, dataset = len(self._batch_lengths), self.open(seed)
+        count, dataset = len(self.batch_lengths), self.open(seed)
         # Once TensorFlow has a seed, each new iterator draws the same noise. So one serves all.
         endless = self.one_pass(dataset.repeat()) if is_tf_data(dataset) else None
         while True:
@@ -89,11 +89,11 @@ class Stream:
 
     def forget(self) -> None:
         """What the stream reads may have changed since it was counted."""
-        self.__dict__.pop("_batch_lengths", None)
+        self.__dict__.pop("batch_lengths", None)
 
     @functools.cached_property
     @untouched_random_state()
-    def _batch_lengths(self) -> list[int]:
+    def batch_lengths(self) -> list[int]:
         """The length of each batch in one pass."""
         lengths = []
         for batch in self.one_pass(self.open(0)):
@@ -106,14 +106,14 @@ class Stream:
         return lengths
 
     def batch_count(self, batch_size: int | str) -> int:
-        return len(self._batch_lengths)
+        return len(self.batch_lengths)
 
     def batch_length(self, batch_size: int | str) -> int:
-        return min(self._batch_lengths[:-1] or self._batch_lengths)
+        return min(self.batch_lengths[:-1] or self.batch_lengths)
 
     @property
     def examples(self) -> int:
-        return sum(self._batch_lengths)
+        return sum(self.batch_lengths)
 
     @untouched_random_state()
     def fingerprint(self, epochs: int) -> str | None:

@@ -55,6 +55,11 @@ def _score(row: dict[str, Any], name: str, digits: int = 4) -> str:
     return number(row[name], digits, "diverged" if row["diverged"] else "not measured")
 
 
+def _heading(name: str) -> str:
+    """With spaces, so that a long name such as `sparse_categorical_accuracy` can wrap."""
+    return name.replace("_", " ")
+
+
 def short(comparison: Leaderboard) -> list[dict[str, str]]:
     """Who won, by how much, and at which rate."""
     return [
@@ -73,11 +78,11 @@ def quality(comparison: Leaderboard) -> list[dict[str, str]]:
             "verdict": f"diverged {row['diverged']}/{row['replicates']}"
             if row["diverged"]
             else row["verdict"],
-            f"val {study.ranks_by}": _score(row, "score"),
+            _heading(f"val_{study.ranks_by}"): _score(row, "score"),
             "behind (interval)": gap(row),
             "replicates": str(row["replicates"]),
             "test loss": _score(row, "test_loss"),
-            **({f"test {beside}": _score(row, f"test_{beside}", 3)} if beside else {}),
+            **({_heading(f"test_{beside}"): _score(row, f"test_{beside}", 3)} if beside else {}),
             "rate": _tuned(row),
         }
         for row in comparison.rows
@@ -95,7 +100,7 @@ def baselines(comparison: Leaderboard) -> list[dict[str, str]]:
     rows = [("the best network", "", own), *((x.name, x.verdict, x.means) for x in rivals)]
     return [
         {"model": model, "against the network": verdict}
-        | {name.replace("_", " ", 1): number(means[name]) for name in names}
+        | {_heading(name): number(means[name]) for name in names}
         for model, verdict, means in rows
     ]
 

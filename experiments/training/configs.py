@@ -62,7 +62,9 @@ def users_code(parts: Iterable[Any], ignored: Iterable[Any] = ()) -> str | None:
 
 def is_automatic(name: str, class_name: str) -> bool:
     """Whether Keras gave the name, as `dense_3` to the fourth `Dense` that the process has made."""
-    return re.sub(r"_\d+$", "", name).replace("_", "") == class_name.lower().replace("_", "")
+    # `Bidirectional` adds a direction to the name of the layer that it wraps.
+    plain = re.sub(r"^(forward|backward)_|_\d+$", "", name)
+    return plain.replace("_", "") == class_name.lower().replace("_", "")
 
 
 def _plain(config: Any, renamed: dict[str, str]) -> Any:

@@ -101,12 +101,15 @@ class FitRunner(Runner):
     def __init__(self, shared: SharedModel) -> None:
         super().__init__(shared)
         train, rows = shared.problem.train, 2 * shared.replicas
-        sample = train.first_batch() if isinstance(train, Stream) else train.rows(slice(rows))
+        if isinstance(train, Stream):
+            sample = keras.tree.map_structure(_as_array, train.first_batch())
+        else:
+            sample = train.rows(slice(rows))
         first = probes.copies(self.variables)
         shared.use(StandInOptimizer(self.model))
         try:
             # It builds the model's loss and metrics.
-            logs = self._test(sample, isinstance(train, Stream))
+            (logs,) = self._batch_logs(sample, keras.tree.flatten(sample)[0].shape[0])
         except Exception as error:
             raise self._explained(error, sample) from error
         if shared.others and "loss" not in logs:
@@ -114,6 +117,9 @@ class FitRunner(Runner):
         check_reports_loss(logs)
         tracked = numbers(self.model.get_metrics_result()).get("loss", math.nan)
         self._tracks_loss = math.isclose(tracked, logs["loss"], rel_tol=1e-5)
+        if not self._tracks_loss:
+            # Otherwise Keras wouldn't show the loss of every batch.
+            self.model.steps_per_execution, self.model.test_function = 1, None
         self.model.reset_metrics()
         self._first_metrics = probes.copies(self.model.metrics_variables)
         self.load(first)
@@ -159,15 +165,13 @@ class FitRunner(Runner):
             x, y, batch_size=batch_size, sample_weight=weights, verbose=0, **options
         )
 
-    def _test(self, batch: Any, is_streamed: bool) -> Row:
-        """What the step itself reports, where `evaluate` may return the metrics' results."""
-        if is_streamed:
-            batch = keras.tree.map_structure(_as_array, batch)
-        reported: dict[str, Any] = {}
+    def _batch_logs(self, data: Any, batch_size: int | None) -> list[Row]:
+        """What the step reports for each batch, where `evaluate` may return the metrics."""
+        rows: dict[int, Row] = {}
         listener = keras.callbacks.LambdaCallback()
-        listener.on_test_batch_end = lambda batch, logs=None: reported.update(logs)
-        self._evaluate(batch, keras.tree.flatten(batch)[0].shape[0], callbacks=[listener])
-        return numbers(reported)
+        listener.on_test_batch_end = lambda batch, logs=None: rows.update({batch: numbers(logs)})
+        self._evaluate(data, batch_size, callbacks=[listener])
+        return [rows[batch] for batch in sorted(rows)]
 
     def _batch_size(self, split: Arrays, wanted: int) -> int:
         """Keras fails if replicas get unequal shares of the first batch."""
@@ -192,21 +196,18 @@ class FitRunner(Runner):
 
     def _mean_over_batches(self, split: Split, batch_size: int) -> Row:
         """For a step that reports each batch's own loss, of which `evaluate` takes no mean."""
+        rows = self._batch_logs(*self._for_evaluation(split, batch_size))
         if isinstance(split, Stream):
-            batches = list(split.one_pass(split.open()))
+            sizes = split.batch_lengths
         else:
-            whole = Batches(split, self._batch_size(split, batch_size), np.arange(split.examples))
-            batches = [whole[i] for i in range(len(whole))]
-        rows = [self._test(batch, isinstance(split, Stream)) for batch in batches]
-        sizes = [keras.tree.flatten(batch)[0].shape[0] for batch in batches]
-        means = {
-            name: float(np.average([x[name] for x in rows], weights=sizes)) for name in rows[0]
-        }
-        if not self.model.get_metrics_result().keys() - {"loss"}:
-            return means
-        # A metric such as AUC is no mean over batches.
-        self._evaluate(*self._for_evaluation(split, batch_size))
-        return means | numbers(self.model.get_metrics_result()) | {"loss": means["loss"]}
+            size = self._batch_size(split, batch_size)
+            sizes = [min(size, split.examples - x) for x in range(0, split.examples, size)]
+        means = {name: np.average([x[name] for x in rows], weights=sizes) for name in rows[0]}
+        # A metric that the model tracks, such as AUC, is no mean over batches.
+        tracked = numbers(self.model.get_metrics_result())
+        return numbers(
+            means | {name: tracked[name] for name in means.keys() & tracked.keys() - {"loss"}}
+        )
 
     def fit(
         self, program: Program, seed: int, watched: Split | None, callbacks: list[Callback]

@@ -140,6 +140,20 @@ def test_so_do_callbacks_class_weights_and_keras_settings():
     assert len({x.digest for x in found}) == len(found) and not any(x.unproven for x in found)
 
 
+@pytest.mark.slow
+def test_the_numbers_that_keras_gives_to_names_do_not_count():
+    def build():
+        inputs = keras.Input((4,))
+        steps = layers.Reshape((2, 2))(inputs)
+        steps = steps + layers.MultiHeadAttention(1, 2)(steps, steps)
+        model = keras.Model(inputs, layers.Bidirectional(layers.GRU(1), "sum")(2 * steps))
+        model.compile(loss="mse", metrics=[keras.metrics.R2Score()])
+        return model
+
+    first, again = (identity(build, runner="fit") for _ in range(2))
+    assert first == again and first.unproven is None
+
+
 def test_a_tables_target_counts_in_its_own_units():
     def of_table(factor):
         frame = pd.DataFrame(X).assign(y=factor * Y[:, 0])
