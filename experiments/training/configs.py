@@ -70,15 +70,20 @@ def is_automatic(name: str, class_name: str) -> bool:
 def _plain(config: Any, renamed: dict[str, str]) -> Any:
     """A config without what differs between processes: numbers in names, and lambdas' code."""
     if isinstance(config, list | tuple):
-        return [_plain(x, renamed) for x in config]
+        return [renamed.get(x, x) if isinstance(x, str) else _plain(x, renamed) for x in config]
     if not isinstance(config, dict):
-        return renamed.get(config, config) if isinstance(config, str) else config
+        return config
     kind, arguments = str(config.get("class_name")), config.get("config")
     if kind == "__lambda__":
         return kind
     if isinstance(arguments, dict) and is_automatic(str(arguments.get("name")), kind):
         renamed.setdefault(arguments["name"], f"{kind} {len(renamed)}")
-    return [_plain(x, renamed) for x in config.items() if x[0] != "compile_config"]
+    # A layer is referred to under "name" or in a list. Elsewhere "softmax" is no layer's name.
+    return [
+        [key, _plain([value] if key == "name" else value, renamed)]
+        for key, value in config.items()
+        if key != "compile_config"
+    ]
 
 
 def _identity(configured: Sequence[Any], own: str | None, *others: Any) -> Identity:
