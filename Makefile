@@ -34,10 +34,10 @@ references: .venv/installed-dev
 
 oldest: .venv/installed-torch
 	$(BIN)/pip install -q --no-deps --upgrade --target .venv/oldest keras==$(OLDEST_KERAS).0
-	PYTHONPATH=.venv/oldest KERAS_BACKEND=torch $(PYTEST) -m "" $(NEAR_KERAS) $(RUNNERS) $(KERAS_HUB)
-	PYTHONPATH=.venv/oldest KERAS_BACKEND=jax $(PYTEST) -m "" tests/optimizers/test_sharding.py $(KERAS_HUB) \
+	PYTHONPATH=$(CURDIR)/.venv/oldest KERAS_BACKEND=torch $(PYTEST) -m "" $(NEAR_KERAS) $(RUNNERS) $(KERAS_HUB)
+	PYTHONPATH=$(CURDIR)/.venv/oldest KERAS_BACKEND=jax $(PYTEST) -m "" tests/optimizers/test_sharding.py $(KERAS_HUB) \
 		-k "sharding or tokens or strings-classifier or statistics"
-	PYTHONPATH=.venv/oldest KERAS_BACKEND=tensorflow $(PYTEST) $(KERAS_HUB) -k "own_fit or statistics"
+	PYTHONPATH=$(CURDIR)/.venv/oldest KERAS_BACKEND=tensorflow $(PYTEST) $(KERAS_HUB) -k "own_fit or statistics"
 
 floors: .venv/installed-dev
 	$(BIN)/uv venv -q --clear --python $(OLDEST_PYTHON) .venv/floors

@@ -102,7 +102,11 @@ class SharedModel:
 
     def _example(self) -> Any:
         train = self.problem.train
-        batch = train.first_batch() if isinstance(train, Stream) else train.data
+        batch = train.first_batch() if isinstance(train, Stream) else train.rows(slice(2))
+        if preprocesses(self.model):
+            from .runners.tensorflow import datasets
+
+            batch = datasets.preprocessed(self.model, batch)
         return next(input_batches(keras.utils.unpack_x_y_sample_weight(batch)[0], 2))
 
     def use(self, optimizer: Any) -> None:

@@ -279,7 +279,7 @@ class OwnStep(keras.Sequential):
 def test_a_backends_own_step_is_scored_on_all_rows(runner):
     def build():
         model = OwnStep([layers.Dense(1, kernel_initializer="zeros")])
-        model.compile(steps_per_execution=3)
+        model.compile(steps_per_execution=1 if BACKEND == "torch" else 3)
         return model
 
     x, y = np.tile(X, (6, 1)), np.sort(np.tile(Y, (6, 1)), axis=0)

@@ -20,7 +20,7 @@ from ....records import Trial
 from ....seeding import seed_all
 from ...shared_model import SharedModel
 from ..program import EpochProgram, Row
-from . import graphs, loops
+from . import datasets, graphs, loops
 
 # On a CPU, XLA runs these several times slower than a plain graph does.
 _CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv")
@@ -77,7 +77,7 @@ class TensorFlowProgram(EpochProgram):
     def _compile(self) -> None:
         # Traced once for any batch length, and called for whole batches and the short one.
         step = tf.function(self._step, reduce_retracing=True)
-        traced = step.get_concrete_function(loops.signature(self._sample))
+        traced = step.get_concrete_function(datasets.signature(self._sample))
         operations = graphs.operations(traced)
         # Streams and uneven splits differ in shape, and XLA would compile for each.
         is_reused = not (isinstance(self.split, Stream) or self.shared.is_uneven or self._runs_once)

@@ -5,7 +5,20 @@ from typing import Any
 import tensorflow as tf
 
 from ....problems.splits import Arrays, as_fit_gives
-from . import loops
+
+
+def signature(batch: Any) -> Any:
+    """A batch's types, with any number of examples."""
+
+    def spec(x: Any) -> Any:
+        if x is None:
+            return None
+        x = x if tf.is_tensor(x) or hasattr(x, "values") else tf.convert_to_tensor(x)
+        found = tf.type_spec_from_value(x)
+        is_dense = isinstance(found, tf.TensorSpec)
+        return tf.TensorSpec([None, *x.shape[1:]], x.dtype) if is_dense else found
+
+    return tf.nest.map_structure(spec, batch)
 
 
 def _untuned(dataset: Any) -> Any:
@@ -22,6 +35,13 @@ def of_batches(batches: Any) -> Any:
     """From a `PyDataset` of arrays, which is read anew in each pass."""
     dataset = tf.data.Dataset.from_generator(
         lambda: (batches[i] for i in range(len(batches))),
-        output_signature=loops.signature(batches[0]),
+        output_signature=signature(batches[0]),
     )
     return _untuned(dataset.apply(tf.data.experimental.assert_cardinality(len(batches))))
+
+
+def preprocessed(task: Any, batch: Any) -> Any:
+    """A batch as a KerasHub task's `fit` hands it to the model."""
+    return next(
+        tf.data.Dataset.from_tensors(batch).map(task.preprocess_samples).as_numpy_iterator()
+    )

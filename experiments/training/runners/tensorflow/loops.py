@@ -15,20 +15,6 @@ from ..recorder import check_reports_loss
 Logs = dict[str, Any]
 
 
-def signature(batch: Any) -> Any:
-    """A batch's types, with any number of examples."""
-
-    def spec(x: Any) -> Any:
-        if x is None:
-            return None
-        x = x if tf.is_tensor(x) or hasattr(x, "values") else tf.convert_to_tensor(x)
-        found = tf.type_spec_from_value(x)
-        is_dense = isinstance(found, tf.TensorSpec)
-        return tf.TensorSpec([None, *x.shape[1:]], x.dtype) if is_dense else found
-
-    return tf.nest.map_structure(spec, batch)
-
-
 def counting_losses(step: Callable[[Any], Logs], split: Split) -> Callable[[Any], Any]:
     """A step that returns (loss × examples, examples, loss)."""
 

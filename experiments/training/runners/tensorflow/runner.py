@@ -15,7 +15,7 @@ from ...backend import operations
 from ...shared_model import SharedModel, StandInOptimizer
 from ..program import EpochProgram
 from ..runner import EpochRunner
-from . import graphs, loops
+from . import datasets, graphs, loops
 from .compiled import SEEDED_WHEN_TRACED, TensorFlowProgram, suits_xla
 
 
@@ -24,7 +24,7 @@ class TensorFlowRunner(EpochRunner):
 
     def __init__(self, shared: SharedModel) -> None:
         super().__init__(shared)
-        self._signature = loops.signature(shared.problem.train.first_batch())
+        self._signature = datasets.signature(shared.problem.train.first_batch())
         self._traced = self._trace()
         operations = set.union(*map(graphs.operations, self._traced))
         self._is_random = any(op.startswith(SEEDED_WHEN_TRACED) for op in operations)
@@ -83,7 +83,7 @@ class TensorFlowRunner(EpochRunner):
             report = loops.packed(finish, tf.zeros(3))
             return lambda split: report(loops.over_stream(add, split.one_pass(split.open())))
         feed = loops.Feed(split, self.shared.is_uneven)
-        is_traced = loops.signature(split.first_batch()) == self._signature
+        is_traced = datasets.signature(split.first_batch()) == self._signature
         step = self._traced[1] if is_traced else tf.function(step)
         is_one_batch = split.examples <= size and not self.shared.is_uneven
 
