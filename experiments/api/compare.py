@@ -122,7 +122,7 @@ def compare(
     if json:
         terminal.print_json([comparison])
     if verbose and verbose != "progress":
-        terminal.show_verdict(comparison, Console(stderr=json))
+        Console(stderr=json).print(comparison.verdict, style="bold", soft_wrap=True)
     if was_interrupted:
         raise Interrupted(comparison)
     return comparison

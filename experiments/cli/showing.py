@@ -15,10 +15,10 @@ from . import options, quiet
 
 
 def present(comparisons: list[Any], as_json: bool) -> None:
-    from ..report import terminal
+    from ..report import brief, terminal
 
     for comparison in comparisons:
-        terminal.show(comparison, Console(stderr=as_json))
+        brief.show(comparison, comparison.report, comparison.saved, Console(stderr=as_json))
     if as_json:
         terminal.print_json(comparisons)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..analysis.leaderboard import Standing
 from ..analysis.race import MARGIN
-from . import palette, tables
+from . import palette
 from .comparison import Comparison
 
 _UNITS = {"updates": "update", "train_seconds": "second"}
@@ -16,7 +16,7 @@ _DASHES = dict(zip(palette.DASHES, ("solid", "dash", "dashdot", "dot"), strict=T
 _WIDEST_GAP = 3.0
 
 
-def loss_limits(comparison: Comparison, name: str = "val_loss") -> tuple[float, float]:
+def _loss_limits(comparison: Comparison, name: str) -> tuple[float, float]:
     """From the lowest loss to the untrained one, so that a blow-up can't flatten the rest."""
     curves = [x.curves(name) for x in comparison.standings]
     low, high = min(np.nanmin(x) for x in curves), max(x[:, 0].max() for x in curves)
@@ -86,7 +86,7 @@ def of_comparison(comparison: Comparison) -> dict[str, Any]:
     losses = [name for name in names if name in ("val_loss", "train_loss")]
     return {
         "labels": {name: label(name) for name in names},
-        "limits": {name: [*map(float, loss_limits(comparison, name))] for name in losses},
+        "limits": {name: [*map(float, _loss_limits(comparison, name))] for name in losses},
         "contenders": [_contender(x, rank, names) for rank, x in enumerate(comparison.standings)],
     }
 
@@ -99,7 +99,7 @@ def of_suite(comparisons: Sequence[Comparison]) -> dict[str, Any]:
 
 
 def gaps(comparison: Comparison) -> dict[str, Any]:
-    """Where each gap and its interval lie along one axis, in percent of its length."""
+    """The axis that the gaps are drawn along. `place` gives a gap in percent of its length."""
     measured = [row for row in comparison.rows if math.isfinite(row["gap"])]
     # One contender that is far behind, or one wide interval, mustn't squeeze the others.
     reach = min(_WIDEST_GAP, 2 * max([2 * MARGIN, *(abs(row["gap"]) for row in measured)]))
@@ -107,23 +107,9 @@ def gaps(comparison: Comparison) -> dict[str, Any]:
     low = max(-reach / 2, -1, min([-high / 20, *(row["gap_low"] for row in measured)]))
 
     def place(gap: float) -> float:
-        return round(100 * (min(max(gap, low), high) - low) / (high - low), 2)
+        return round(100 * (min(max(np.nan_to_num(gap), low), high) - low) / (high - low), 2)
 
     steps = (m * 10.0**power for power in range(-2, 2) for m in (1, 2, 5))
     step = next(x for x in steps if (high - low) / x <= 5)
     ticks = [step * i for i in range(math.ceil(low / step), math.floor(high / step) + 1)]
-    rows = [
-        {
-            "name": row["contender"],
-            "verdict": row["verdict"],
-            "text": tables.gap(row),
-            "colour": palette.colour(rank),
-            "places": None
-            if row["diverged"]
-            else [place(np.nan_to_num(row[x])) for x in ("gap_low", "gap", "gap_high")],
-            "is_cut": [row["gap_low"] < low, row["gap_high"] > high],
-        }
-        for rank, row in enumerate(comparison.rows)
-    ]
-    labels = {place(x): f"{x:+.0%}" if x else "0" for x in ticks}
-    return {"rows": rows, "ticks": labels, "zero": place(0), "margin": place(MARGIN)}
+    return {"low": low, "high": high, "ticks": ticks, "place": place}

@@ -1,6 +1,6 @@
 """What `compare` returns."""
 
-import math
+import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -120,11 +120,7 @@ class Comparison(Leaderboard):
 
 
 def finite_or_none(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: finite_or_none(x) for key, x in value.items()}
-    if isinstance(value, list | tuple):
-        return [finite_or_none(x) for x in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    return json.loads(json.dumps(value), parse_constant=lambda _: None)
 
 
 class Interrupted(KeyboardInterrupt):

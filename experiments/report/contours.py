@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from matplotlib import ticker
 from matplotlib.animation import PillowWriter
 from matplotlib.figure import Figure
 
@@ -40,8 +39,7 @@ def draw(surface: Surface, found: Sequence[Trajectory], file: Path) -> None:
         lines.append((line, points))
     history.set(yscale="log", xlabel="step", ylabel="loss above the minimum")
     history.set_ylim(min(p.excess.min() for p in found) / 2, 10 * found[0].excess[0])
-    history.yaxis.set_major_formatter(ticker.FormatStrFormatter("%g"))
-    history.yaxis.set_minor_locator(ticker.NullLocator())
+    figures.plain_log_ticks(history.yaxis)
     figure.legend(loc="outside lower center", ncols=3, handlelength=3)
     if file.suffix.lower() != ".gif":
         return figures.save(figure, file)

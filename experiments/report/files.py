@@ -37,8 +37,13 @@ def write(comparisons: Sequence[Comparison], folder: Path) -> Path:
 
 
 def save_picture(comparisons: Sequence[Comparison], path: Path) -> bool:
-    """False if there is nothing to draw."""
+    """One comparison's curves, or the profile of several. False if there is nothing to draw."""
     # Matplotlib takes a second to import.
     from . import figures
 
-    return figures.save_picture(comparisons, path)
+    first, *others = comparisons
+    if not first.standings:
+        return False
+    if figure := figures.profile(comparisons) if others else figures.curves(first):
+        figures.save(figure, path)
+    return bool(figure)

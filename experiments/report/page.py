@@ -11,7 +11,7 @@ import jinja2
 from markupsafe import Markup
 
 from ..analysis import leaderboard, race, statistics
-from . import charts, tables, wording
+from . import charts, palette, tables, wording
 from .comparison import Comparison, finite_or_none
 
 
@@ -42,6 +42,7 @@ def render(comparisons: Sequence[Comparison]) -> str:
         # The page runs these two scripts and no other, whatever a name in it may hold.
         allowed=Markup(" ".join(map(_hash, scripts))),
         charts=charts,
+        palette=palette,
         tables=tables,
         wording=wording,
         strict=finite_or_none,

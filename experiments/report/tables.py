@@ -145,14 +145,18 @@ def markdown(comparisons: Sequence[Leaderboard]) -> str:
     return "\n".join(lines)
 
 
-def as_text(value: Any) -> Any:
+def _as_text(value: Any) -> Any:
     """A spreadsheet would run a cell that begins like a formula."""
     value = json.dumps(value) if isinstance(value, dict | list) else value
     is_formula = isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value)
     return f"'{value}" if is_formula else value
 
 
+def as_csv(frame: pd.DataFrame) -> str:
+    cells = frame.map(_as_text).rename(columns=_as_text)
+    return cells.to_csv(index=False, lineterminator="\n")
+
+
 def csv(comparisons: Sequence[Leaderboard]) -> str:
     rows = [{"problem": c.study.problem, **row} for c in comparisons for row in c.rows]
-    cells = pd.DataFrame([{name: as_text(x) for name, x in row.items()} for row in rows])
-    return cells.to_csv(index=False, lineterminator="\n")
+    return as_csv(pd.DataFrame(rows))

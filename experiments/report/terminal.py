@@ -9,17 +9,9 @@ import pandas as pd
 
 from ..errors import printable
 from ..records import Run
-from . import brief, tables
+from . import tables
 from .comparison import Comparison, finite_or_none
 from .console import Console
-
-
-def show(comparison: Comparison, console: Console) -> None:
-    brief.show(comparison, comparison.report, comparison.saved, console)
-
-
-def show_verdict(comparison: Comparison, console: Console) -> None:
-    console.print(comparison.verdict, style="bold", soft_wrap=True)
 
 
 def show_run(run: Run, saved: Path | None, console: Console) -> None:
@@ -53,6 +45,5 @@ def print_run_json(run: Run) -> None:
 
 
 def print_csv(frame: pd.DataFrame) -> None:
-    cells = frame.map(tables.as_text).rename(columns=tables.as_text)
-    text = cells.to_csv(index=False, lineterminator="\n")
+    text = tables.as_csv(frame)
     sys.stdout.buffer.write((printable(text) if sys.stdout.isatty() else text).encode())

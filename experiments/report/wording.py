@@ -164,12 +164,6 @@ def timing(board: Leaderboard) -> str:
     return "Seconds were measured with trials running side by side." if is_shared else ""
 
 
-def coverage(board: Leaderboard) -> str:
-    if board.study.fresh_splits:
-        return "Intervals cover the luck of seeds and splits, but not that of other data."
-    return "Intervals cover the luck of the seeds, but not of the validation set."
-
-
 def expectation(board: Leaderboard) -> str | None:
     """What one run of the best setting should score."""
     if not (board.best and board.has_learned):
