@@ -21,14 +21,7 @@ _USUAL_RATE = 0.001
 
 
 @dataclass(frozen=True, kw_only=True)
-class _ComposedSpec(OptimizerSpec):
-    @property
-    def fixed(self) -> set[str]:
-        return {RATE, "weight_decay", *self.defaults()}
-
-
-@dataclass(frozen=True, kw_only=True)
-class FunctionSpec(_ComposedSpec):
+class FunctionSpec(OptimizerSpec):
     """A function that makes an optimizer. Its `learning_rate` argument, if any, is tuned."""
 
     function: Callable[..., Any]
@@ -52,7 +45,7 @@ class FunctionSpec(_ComposedSpec):
 
     @property
     def fixed(self) -> set[str]:
-        return super().fixed - self.given.keys()
+        return {RATE, "weight_decay", *self.defaults()} - self.given.keys()
 
     @property
     def has_schedule(self) -> bool:
@@ -90,7 +83,7 @@ def from_function(function: Callable[..., Any]) -> FunctionSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MultiSpec(_ComposedSpec):
+class MultiSpec(OptimizerSpec):
     """A `MultiOptimizer`. It runs as given, with no tuning and no schedule added."""
 
     default: OptimizerSpec
@@ -115,6 +108,10 @@ class MultiSpec(_ComposedSpec):
     def inheriting(self, settings: Mapping[str, Any]) -> Self:
         parts = {pattern: x.inheriting(settings) for pattern, x in self.parts.items()}
         return dataclasses.replace(self, default=self.default.inheriting(settings), parts=parts)
+
+    @property
+    def fixed(self) -> set[str]:
+        return {RATE, "weight_decay"}
 
     @property
     def takes_rate(self) -> bool:

@@ -1,6 +1,7 @@
 """The optimizer that the user's model was compiled with, as a contender that nothing changes."""
 
 import contextlib
+import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -30,13 +31,7 @@ class CurrentSpec(OptimizerSpec):
     def label(self) -> str:
         """Such as `your Adam(0.001)`."""
         call = self._call({}).replace("learning_rate=", "", 1)
-        for home in (
-            "keras.optimizers.schedules.",
-            "keras.optimizers.",
-            "kopt.schedules.",
-            "kopt.",
-        ):
-            call = call.replace(home, "")
+        call = re.sub(r"(keras\.optimizers|kopt)\.(schedules\.)?", "", call)
         return f"your {call if len(call) <= 60 else self.kind.__name__}"
 
 

@@ -79,12 +79,8 @@ class OptimizerSpec:
         """A Keras optimizer has its kopt twin's."""
         if self.inner:
             return self.inner.rate_range
-        twin = self.kind if issubclass(self.kind, Optimizer) else BUILT_IN.get(self._name.lower())
+        twin: Any = self.kind if self.is_kopts else BUILT_IN.get(self.kind.__name__.lower())
         return (twin or Optimizer).rate_range
-
-    @property
-    def _name(self) -> str:
-        return self.kind.__name__
 
     @property
     def _home(self) -> str:
@@ -103,11 +99,12 @@ class OptimizerSpec:
 
     @property
     def label(self) -> str:
-        name = {"kopt": self._name.lower(), "keras": f"keras.{self._name}"}.get(self._home)
+        name = self.kind.__name__
+        name = {"kopt": name.lower(), "keras": f"keras.{name}"}.get(self._home, name)
         excluded = {k: x for k, x in self.options.items() if k == "exclude_from_weight_decay"}
         arguments = as_arguments(dict(sorted({**self.given, **self.ranges, **excluded}.items())))
         arguments = [self.inner.label, *arguments] if self.inner else arguments
-        return (name or self._name) + (f"({', '.join(arguments)})" if arguments else "")
+        return name + (f"({', '.join(arguments)})" if arguments else "")
 
     @property
     def imports(self) -> list[str]:
@@ -129,7 +126,7 @@ class OptimizerSpec:
         home = {"kopt": "kopt.", "keras": "keras.optimizers."}.get(self._home, "")
         arguments = [self.inner.code({})] if self.inner else []
         arguments += as_arguments(self._arguments(settings))
-        return f"{home}{self._name}({', '.join(arguments)})"
+        return f"{home}{self.kind.__name__}({', '.join(arguments)})"
 
 
 def import_lines(named: Any) -> list[str]:

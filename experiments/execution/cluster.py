@@ -4,9 +4,8 @@ import contextlib
 import time
 from typing import Any
 
-from ..contenders.contender import Contender
 from ..errors import KoptError, describe
-from ..records import Result, Trial
+from ..records import Result
 from ..training.backend import devices
 from .remote import RemoteWorker, work
 
@@ -21,6 +20,16 @@ class DaskWorker(RemoteWorker):
         self._client, self._address, self._shared = client, address, shared
 
     def _run(self, task: bytes) -> Result | None:
+        try:
+            return self._wait_for(task)
+        except KoptError:
+            raise
+        except Exception as error:
+            raise KoptError(
+                f"The Dask cluster failed. Run again with --resume. {describe(error)}"
+            ) from error
+
+    def _wait_for(self, task: bytes) -> Result | None:
         from distributed import KilledWorker
         from distributed.client import FutureCancelledError
 
@@ -43,16 +52,6 @@ class DaskWorker(RemoteWorker):
             except (KilledWorker, FutureCancelledError):
                 return None
         raise KoptError("The Dask cluster has no workers left. Run again with --resume.")
-
-    def _run_or_retry(self, contender: Contender, trial: Trial, task: bytes) -> Result | None:
-        try:
-            return super()._run_or_retry(contender, trial, task)
-        except KoptError:
-            raise
-        except Exception as error:
-            raise KoptError(
-                f"The Dask cluster failed. Run again with --resume. {describe(error)}"
-            ) from error
 
 
 def connect(address: str) -> Any:

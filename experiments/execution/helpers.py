@@ -9,7 +9,6 @@ import functools
 import math
 import uuid
 from collections.abc import Mapping
-from concurrent.futures import Future
 from typing import Any
 
 import cloudpickle
@@ -72,17 +71,9 @@ class Helper(ProcessWorker):
     def is_available(self) -> bool:
         return self._has_joined and not self.retired
 
-    def submit(self, contender: str, trial: Trial) -> Future[Result | None]:
-        try:
-            return super().submit(contender, trial)
-        except Exception:
-            # The contender can't be pickled.
-            self.retired = True
-            return self._thread.submit(lambda: None)
-
-    def _run_or_retry(self, contender: Contender, trial: Trial, task: bytes) -> Result | None:
+    def _run_or_retry(self, contender: Contender, trial: Trial) -> Result | None:
         with contextlib.suppress(Exception):
-            if (result := super()._run_or_retry(contender, trial, task)) and not result.error:
+            if (result := super()._run_or_retry(contender, trial)) and not result.error:
                 return result
         self.retired = True
         return None

@@ -91,11 +91,10 @@ class RemoteWorker:
         return not self.retired
 
     def submit(self, contender: str, trial: Trial) -> Future[Result | None]:
-        chosen = self._contenders[contender]
-        task = cloudpickle.dumps(functools.partial(_timed, chosen, trial))
-        return self._thread.submit(self._run_or_retry, chosen, trial, task)
+        return self._thread.submit(self._run_or_retry, self._contenders[contender], trial)
 
-    def _run_or_retry(self, contender: Contender, trial: Trial, task: bytes) -> Result | None:
+    def _run_or_retry(self, contender: Contender, trial: Trial) -> Result | None:
+        task = cloudpickle.dumps(functools.partial(_timed, contender, trial))
         for _ in range(2):
             if (result := self._run(task)) is not None:
                 return dataclasses.replace(result, facts={**result.facts, "timing": "side by side"})
