@@ -52,7 +52,7 @@ def table() -> None:
     styles = {"best": "**{:.3g}**", "tied": "{:.3g} =", "undecided": "{:.3g}", "worse": "{:.3g} ✗"}
     for experiment, study in archive.latest(store, problems.BUILT_IN):
         curves = functools.partial(archive.with_curves, store)
-        found = Comparison(study, archive.runs_of(store, experiment, study), None, curves)
+        found = Comparison(study, archive.runs_of(store, experiment, study), curves)
         standings, top = {x.entry.name: x for x in found.standings}, found.rows[0]
         cells = [
             styles.get(standings[x].verdict, "diverged").format(standings[x].mean("val_loss"))

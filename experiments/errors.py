@@ -24,6 +24,10 @@ class TrainingError(KoptError):
     """An optimizer raised an exception, or its model couldn't be saved."""
 
 
+class StoreError(KoptError):
+    """The store couldn't be read or written."""
+
+
 class OutOfTimeError(Exception):
     """The study's budget ended before this trial did."""
 

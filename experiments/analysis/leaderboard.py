@@ -62,9 +62,8 @@ class Standing:
         if len(own) >= len(leaders) or not name.startswith("val_"):
             return own
         whole, shared = leaders.mean(), leaders[: len(own)].mean()
-        return (
-            own * whole / shared if _is_loss(name) and leaders.min() > 0 else own + whole - shared
-        )
+        is_positive_loss = name.endswith("loss") and leaders.min() > 0
+        return own * whole / shared if is_positive_loss else own + whole - shared
 
     def mean(self, name: str) -> float:
         """NaN if a replicate diverged."""
@@ -139,10 +138,6 @@ def _is_near(loss: float, best: float) -> bool:
     return math.isfinite(loss) and loss <= best + GOOD_WITHIN * abs(best)
 
 
-def _is_loss(name: str) -> bool:
-    return name.endswith("loss")
-
-
 def _settings(study: Study, runs: dict[str, list[Run]]) -> dict[str, list[Setting]]:
     """Each contender's settings, without an unfinished study's last, incomplete replicate."""
     most = max((run.trial.seed for own in runs.values() for run in own), default=0)
@@ -167,8 +162,7 @@ class Leaderboard:
         with_curves: Completes a run that holds only its last values.
 
     Attributes:
-        errors: By contender, for those that raised an exception.
-        incomplete: The contenders that have runs, but none to be ranked by.
+        errors: By contender, for those that raised an exception or have no run to be ranked by.
         baseline_scores: The scores of simpler models, for a table.
         missing: How many of the study's runs are no longer there.
     """
@@ -188,7 +182,10 @@ class Leaderboard:
                 study, {k: [x for x in own[k] if x.trial.phase == "final"] for k in own}
             )
         self.race = Race(raced, 1 if study.seeds else len(LOOKS))
-        self.incomplete = [name for name in own if name not in raced]
+        if study.finished:
+            self.errors |= {
+                x: "Its runs are missing from the store." for x in own if x not in raced
+            }
         self.standings = [self._standing(name, own[name], settings[name]) for name in raced]
         self.standings.sort(key=self._rank)
         shared = min([_CURVES_FROM, *(x.setting.replicates for x in self.standings)])

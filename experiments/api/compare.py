@@ -11,6 +11,7 @@ from .. import userfiles
 from ..errors import KoptError, known_keywords
 from ..execution.budget import Budget
 from ..execution.workers import Machines
+from ..files import check_writable
 from ..problems.problem import Problem
 from ..report import files, terminal
 from ..report.comparison import Comparison, Interrupted
@@ -18,8 +19,7 @@ from ..report.console import Console
 from ..seeding import untouched_tensorflow_seed
 from ..storage.client import Client
 from ..tables import options as table_options
-from . import loading, opening, planning, publishing, running
-from .outputs import Outputs
+from . import loading, opening, outputs, planning, publishing, running
 
 
 @known_keywords
@@ -102,23 +102,25 @@ def compare(
     wanted = optimizers if optimizer is None else optimizer
     question = planning.Question(wanted, epochs, batch_size, schedule, metric, trials, seeds, space)
     limit, machines = Budget(budget), Machines(jobs, scheduler)
-    outputs = Outputs(output, picture, save)
+    picture = check_writable(picture, files.PICTURES) if picture else None
+    save = check_writable(save, [".keras"]) if save else None
 
     problem = loading.load(problem, data_dir, **table)
     plan, kinds = planning.plan(problem, question), machines.kinds()
     if verbose:
         terminal.show_start(problem.notes, kinds)
-    files.prepare_folder(outputs.folder)
+    folder = files.prepare_folder(Path(output))
     opened = opening.open_study(plan, kinds, Client(tracking_uri), experiment, fresh, resume)
     comparison, was_interrupted = running.race(
-        plan, opened, machines, limit, outputs, bool(verbose)
+        plan, opened, machines, limit, folder, bool(save), bool(verbose)
     )
 
-    comparison.report = files.write([comparison], outputs.folder)
+    comparison.report = files.write([comparison], folder)
     publishing.publish(comparison, comparison.report, opened.storage)
-    outputs.save_picture(comparison)
-    if not was_interrupted:
-        outputs.save_model(comparison, plan)
+    if picture:
+        outputs.save_picture(comparison, picture)
+    if save and not was_interrupted:
+        outputs.save_model(comparison, plan, save)
     if json:
         terminal.print_json([comparison])
     if verbose and verbose != "progress":

@@ -1,54 +1,41 @@
 """The files that a comparison writes. A failure at the end mustn't cost the user the verdict."""
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import KoptError, describe
-from ..files import check_writable
-from ..records import Result, Trial
+from ..records import Trial
 from ..report import files
 from ..report.comparison import Comparison
 from ..training.trainer import Trainer
 from .planning import Plan
 
 
-class Outputs:
-    """A folder for the report, and perhaps a picture and a model, which are checked at once."""
+@contextlib.contextmanager
+def _or_warn(what: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (KoptError, OSError) as error:
+        old = f" {path} is still the old file." if path.exists() else ""
+        warnings.warn(f"No {what} was saved. {describe(error)}{old}", stacklevel=2)
 
-    def __init__(
-        self, folder: str | Path, picture: str | Path | None, model: str | Path | None
-    ) -> None:
-        self.folder = Path(folder)
-        self.picture = check_writable(picture, files.PICTURES) if picture else None
-        self.model = check_writable(model, [".keras"]) if model else None
 
-    def save_picture(self, comparison: Comparison) -> None:
-        if not self.picture:
-            return
-        try:
-            if files.save_picture([comparison], self.picture):
-                comparison.picture = self.picture.absolute()
-            else:
-                _warn("picture", self.picture, "No contender has a curve.")
-        except OSError as error:
-            _warn("picture", self.picture, describe(error))
+def save_picture(comparison: Comparison, path: Path) -> None:
+    with _or_warn("picture", path):
+        if not files.save_picture([comparison], path):
+            raise KoptError("No contender has a curve.")
+        comparison.picture = path.absolute()
 
-    def save_model(self, comparison: Comparison, plan: Plan) -> None:
-        """The winner's first replicate again, since trials keep no weights."""
-        if not self.model:
-            return
+
+def save_model(comparison: Comparison, plan: Plan, path: Path) -> None:
+    """The winner's first replicate again, since trials keep no weights."""
+    with _or_warn("model", path):
         if not (best := comparison.best):
-            return _warn("model", self.model, "No contender has a result.")
+            raise KoptError("No contender has a result.")
         contender, trial = plan.contenders[best.entry.name], Trial("final", 1, best.setting.tuned)
-        try:
-            result = Trainer(plan.trainer.problem, "winner").run(contender, trial, self.model)
-        except KoptError as error:
-            result = Result(error=str(error))
+        result = Trainer(plan.trainer.problem, "winner").run(contender, trial, path)
         if result.error or result.diverged:
-            return _warn("model", self.model, result.error or "The winner diverged this time.")
-        comparison.saved = self.model.absolute()
-
-
-def _warn(what: str, path: Path, reason: str) -> None:
-    old = f" {path} is still the old file." if path.exists() else ""
-    warnings.warn(f"No {what} was saved. {reason}{old}", stacklevel=2)
+            raise KoptError(result.error or "The winner diverged this time.")
+        comparison.saved = path.absolute()

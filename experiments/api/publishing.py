@@ -6,19 +6,19 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..errors import StoreError
 from ..records import Study
 from ..report import palette, tables
 from ..report.comparison import Comparison
-from ..storage import active, archive, summaries, view
+from ..storage import archive, summaries, view
 from ..storage.client import Client
-from ..storage.interface import StoreError
 from ..storage.runs import MlflowStorage
 
 
 def stored(store: Client, experiment: str, study: Study) -> Comparison:
     """Rebuild a comparison from the store."""
     curves = functools.partial(archive.with_curves, store)
-    comparison = Comparison(study, archive.runs_of(store, experiment, study), None, curves)
+    comparison = Comparison(study, archive.runs_of(store, experiment, study), curves)
     comparison.baseline_scores = archive.baselines(store, experiment, study)
     return comparison
 
@@ -63,4 +63,5 @@ def publish(comparison: Comparison, report: Path, storage: MlflowStorage) -> Non
             raise StoreError("The store has been moved from its artifacts.")
     with _or_warn("The active MLflow run didn't get all of the result."):
         tags = {"kopt.verdict": comparison.verdict, "kopt.use": comparison.paste_line or ""}
-        active.annotate(store, experiment, tags | {"kopt.study": comparison.study.key}, report)
+        tags["kopt.study"] = comparison.study.key
+        summaries.tell_active_run(store, experiment, tags, report)

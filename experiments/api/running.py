@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from pathlib import Path
 
 from ..errors import OutOfTimeError
 from ..execution import helpers
@@ -14,7 +15,6 @@ from ..report.comparison import Comparison
 from ..storage import archive
 from ..storage.spool import Spooled
 from .opening import OpenStudy
-from .outputs import Outputs
 from .planning import Plan
 
 
@@ -23,7 +23,8 @@ def race(
     opened: OpenStudy,
     machines: Machines,
     budget: Budget,
-    outputs: Outputs,
+    folder: Path,
+    saves_model: bool,
     verbose: bool,
 ) -> tuple[Comparison, bool]:
     """The standing at the end, and whether that end was Ctrl-C."""
@@ -33,9 +34,9 @@ def race(
     baselines = Baselines(plan.trainer.problem, known)
     baselines.extend(1, end)
     # A budget keeps some time back, for three more replicates of the baselines and for saving.
-    deadline = end - min(3 * baselines.seconds + (5 if outputs.model else 0), budget.seconds / 4)
+    deadline = end - min(3 * baselines.seconds + (5 if saves_model else 0), budget.seconds / 4)
     runs = {name: functools.partial(opened.run_of, x) for name, x in contenders.items()}
-    spool = Spooled(storage, outputs.folder)
+    spool = Spooled(storage, folder)
     driver, was_interrupted = Driver(runs, spool, deadline, spool.keep), False
     first = plan.racing.ask(driver.history)
     is_long = sum(map(len, first.waves)) + first.later >= helpers.FROM_RUNS
@@ -54,8 +55,8 @@ def race(
     spool.tidy()
 
     done = [run for own in driver.history.values() for run in own]
-    makers = {name: contender.optimizer for name, contender in contenders.items()}
-    comparison = Comparison(study, done, makers, storage.with_curves)
+    comparison = Comparison(study, done, storage.with_curves)
+    comparison.makers = {name: contender.optimizer for name, contender in contenders.items()}
     winner = comparison.best.entry.name[:100] if comparison.best else None
     comparison.study = dataclasses.replace(study, runs=len(done), winner=winner)
     if comparison.best and baselines.scores and not was_interrupted:

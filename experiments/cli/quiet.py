@@ -23,21 +23,21 @@ def configure() -> None:
 
 
 @contextlib.contextmanager
-def native_stderr_hidden() -> Iterator[None]:
-    """TensorFlow's C++ code writes some lines before it reads its log level."""
-    sys.stderr.flush()
-    original = os.dup(2)
-    with open(os.devnull, "w") as sink:  # noqa: PTH123
-        os.dup2(sink.fileno(), 2)
+def _redirected(descriptor: int, target: int) -> Iterator[None]:
+    """Unlike `contextlib.redirect_stdout`, this catches what native code writes too."""
+    original = os.dup(descriptor)
+    os.dup2(target, descriptor)
     try:
         yield
     finally:
-        os.dup2(original, 2)
+        sys.stdout.flush()
+        os.dup2(original, descriptor)
         os.close(original)
 
 
 def start_keras() -> None:
-    with native_stderr_hidden():
+    # TensorFlow's C++ code writes some lines before it reads its log level.
+    with open(os.devnull, "w") as sink, _redirected(2, sink.fileno()):  # noqa: PTH123
         import keras
 
         if keras.backend.backend() == "tensorflow":
@@ -54,16 +54,6 @@ def start_keras() -> None:
     gc.freeze()
 
 
-@contextlib.contextmanager
-def stdout_reserved(as_json: bool) -> Iterator[None]:
-    """Send what the user's model prints to stderr, also from native code."""
-    if not as_json:
-        yield
-        return
-    original = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(original, 1)
+def stdout_reserved(as_json: bool) -> contextlib.AbstractContextManager[None]:
+    """Send what the user's model prints to stderr."""
+    return _redirected(1, 2) if as_json else contextlib.nullcontext()

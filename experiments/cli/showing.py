@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from ..errors import KoptError, unknown, whole_number
+from ..errors import KoptError, StoreError, unknown, whole_number
 from ..files import check_writable
 from ..report.console import Console
 from . import options, quiet
@@ -67,7 +67,6 @@ def ui(
     from ..api import publishing
     from ..storage import archive, server, view
     from ..storage.client import Client
-    from ..storage.interface import StoreError
 
     store = Client(tracking_uri, create=False)
     place, study = archive.latest(store, [problem] if problem else [], experiment)[0]

@@ -11,7 +11,6 @@ from typing import Protocol
 from ..errors import OutOfTimeError
 from ..protocol.racing import History, Round
 from ..records import Result, Run, Trial
-from ..storage.interface import Storage
 from .placement import Placement
 
 
@@ -30,6 +29,14 @@ class Worker(Protocol):
 
     def submit(self, contender: str, trial: Trial) -> Future[Result | None]:
         """A result of None hands the trial back, for another worker."""
+
+
+class Storage(Protocol):
+    def find(self, wanted: Run) -> Result | None:
+        """The result of a trial that has finished, in this study or another. It writes nothing."""
+
+    def add(self, run: Run) -> Run:
+        """Make the run part of this study, unless it is already, and return it as stored."""
 
 
 class Observer(Protocol):

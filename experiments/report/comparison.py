@@ -9,7 +9,6 @@ import pandas as pd
 
 from ..analysis.leaderboard import Leaderboard
 from ..errors import KoptError
-from ..records import Run, Study
 from . import brief, code, wording
 
 
@@ -26,24 +25,14 @@ class Comparison(Leaderboard):
     Args:
         study: What was compared.
         runs: All of its runs.
-        makers: For each contender, a function from tuned values to a new optimizer.
         with_curves: Completes a run that holds only its last values.
     """
 
-    def __init__(
-        self,
-        study: Study,
-        runs: list[Run],
-        makers: Mapping[str, Callable[..., Any]] | None = None,
-        with_curves: Callable[[Run], Run] = lambda run: run,
-    ) -> None:
-        super().__init__(study, runs, with_curves)
-        self._makers = makers or {}
-        self.report: Path | None = None
-        self.saved: Path | None = None
-        self.picture: Path | None = None
-        if study.finished:
-            self.errors |= dict.fromkeys(self.incomplete, "Its runs are missing from the store.")
+    report: Path | None = None
+    saved: Path | None = None
+    picture: Path | None = None
+    # For each contender, a function from tuned values to a new optimizer.
+    makers: Mapping[str, Callable[..., Any]] = {}
 
     @property
     def finished(self) -> bool:
@@ -59,7 +48,7 @@ class Comparison(Leaderboard):
         """A new optimizer with the winner's settings, and a schedule that fits any `fit`."""
         if self.best is None:
             raise KoptError("No contender has a result, so there is no best optimizer.")
-        return self._makers[self.best.entry.name](self.best.finals[0].trial.tuned)
+        return self.makers[self.best.entry.name](self.best.finals[0].trial.tuned)
 
     @property
     def leaderboard(self) -> pd.DataFrame:

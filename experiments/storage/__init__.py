@@ -1,1 +1,1 @@
-"""Where runs are kept: the `Storage` interface, and MLflow behind it."""
+"""Keeping runs in MLflow."""

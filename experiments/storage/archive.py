@@ -51,7 +51,7 @@ def with_curves(store: Client, run: Run, names: Iterable[str] | None = None) -> 
     """By default, those that a report shows."""
     if names is None:
         names = [x for x in run.result.curves if x in _REPORTED_CURVES or x.startswith("val_")]
-    curves = {**run.result.curves, **{name: store.history(run.id, name) for name in names}}
+    curves = {**run.result.curves, **{x: [*store.history(run.id, x).values()] for x in names}}
     return dataclasses.replace(run, result=dataclasses.replace(run.result, curves=curves))
 
 
@@ -65,23 +65,21 @@ def latest(
         for name, text in tags.items()
         if name.startswith(_LATEST)
     ]
-    manifests.sort(key=lambda x: x[1]["time"])
-    found = {manifest["study"]["problem"]: (at, manifest) for at, manifest in manifests}
-    if not found:
+    if not manifests:
         raise KoptError("This store holds no comparison. Run `kopt compare` first.")
-    codec.check_format(max(manifest["format"] for _, manifest in found.values()))
-    chosen = []
+    found: dict[str, tuple[str, Study]] = {}
+    for at, x in sorted(manifests, key=lambda x: x[1]["time"], reverse=True):
+        if (name := x["study"]["problem"]) not in found:
+            codec.check_format(x["format"])
+            found[name] = at, Study(**{"format": x["format"]} | x["study"])
+    chosen = {}
     for problem in problems:
         file, _, name = problem.rpartition(".py:")
         spellings = (problem, problem.lower(), Path(problem).stem, f"{Path(file).stem}.{name}")
-        chosen.append(next((x for x in spellings if x in found), None))
-        if chosen[-1] is None:
+        if (known := next((x for x in spellings if x in found), None)) is None:
             raise unknown("compared problem", problem, found)
-    names = dict.fromkeys(chosen) or sorted(found, key=lambda x: -found[x][1]["time"])
-    return [
-        (at, Study(**{"format": x["format"]} | x["study"]))
-        for at, x in (found[name] for name in names if name)
-    ]
+        chosen[known] = found[known]
+    return list((chosen or found).values())
 
 
 def runs_of(store: Client, experiment: str, study: Study) -> list[Run]:

@@ -12,10 +12,9 @@ from typing import Any
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
-from ..errors import KoptError
+from ..errors import KoptError, StoreError
 from ..records import digest
 from . import bulk, database, failures, uris
-from .interface import StoreError
 
 Point = tuple[str, float, int]
 """A metric's name, value and step."""
@@ -105,19 +104,16 @@ class Client:
             self._mlflow.delete_experiment(found.experiment_id)
         elif found:
             return found.experiment_id
+        # MLflow would take a `%20` in the working folder's name for a space.
+        is_misread = self.file and "%" in str(Path.cwd())
+        artifacts = (Path.cwd() / "mlruns" / digest(name)).as_uri() if is_misread else None
         try:
-            return self._mlflow.create_experiment(name, self._artifacts_of(name))
+            return self._mlflow.create_experiment(name, artifacts)
         except Exception:
             # Another study may have made it just now.
             if found := self._mlflow.get_experiment_by_name(name):
                 return found.experiment_id
             raise
-
-    def _artifacts_of(self, name: str) -> str | None:
-        """MLflow would take a `%20` in the working folder's name for a space."""
-        if self.file and "%" in str(Path.cwd()):
-            return (Path.cwd() / "mlruns" / digest(name)).as_uri()
-        return None
 
     @_guarded
     def experiments(self, tagged: str, name: str | None = None) -> dict[str, dict[str, str]]:
@@ -151,13 +147,10 @@ class Client:
         return found[0] if found else None
 
     @_guarded
-    def history(self, run: str, metric: str) -> list[float]:
+    def history(self, run: str, metric: str) -> dict[int, float]:
+        """The values by step, in order."""
         points = {m.step: m.value for m in self._mlflow.get_metric_history(run, metric)}
-        return [points[step] for step in sorted(points)]
-
-    @_guarded
-    def last_step(self, run: str, metric: str) -> int:
-        return max((m.step for m in self._mlflow.get_metric_history(run, metric)), default=0)
+        return dict(sorted(points.items()))
 
     @_guarded
     def start(

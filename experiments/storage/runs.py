@@ -48,8 +48,10 @@ class MlflowStorage:
         result = dataclasses.replace(run.result, hyperparameters=hyperparameters)
         if run.key not in self._own:
             return dataclasses.replace(run, result=result, id=self._write(run))
-        self._tag(self._own[run.key].id, {codec.membership(self.study): "true"})
-        return dataclasses.replace(run, result=result, id=self._own[run.key].id)
+        run_id, membership = self._own[run.key].id, codec.membership(self.study)
+        if membership not in self._tags[run_id]:
+            self.store.log(run_id, tags={membership: "true"})
+        return dataclasses.replace(run, result=result, id=run_id)
 
     def with_curves(self, run: Run) -> Run:
         return with_curves(self.store, run) if run.key in self._own else run
@@ -66,11 +68,6 @@ class MlflowStorage:
                         changed[phase].append(run.id)
         for phase, runs in changed.items():
             self.store.retag(runs, "phase", phase)
-
-    def _tag(self, run_id: str, tags: dict[str, str]) -> None:
-        if not tags.items() <= self._tags[run_id].items():
-            self.store.log(run_id, tags=tags)
-            self._tags[run_id] |= tags
 
     def _write(self, run: Run) -> str:
         run_id = self.store.write(

@@ -4,7 +4,6 @@ import contextlib
 import http.client
 import os
 import socket
-import subprocess
 import sys
 import tempfile
 import time
@@ -20,14 +19,9 @@ _STARTUP_SECONDS = 120
 
 
 def free_port(wanted: int = 0) -> int | None:
-    with socket.socket() as probe:
-        if os.name == "posix":
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind((HOST, wanted))
-        except OSError:
-            return None
+    with contextlib.suppress(OSError), socket.create_server((HOST, wanted)) as probe:
         return probe.getsockname()[1]
+    return None
 
 
 def _answers(port: int) -> bool:
@@ -41,9 +35,7 @@ def _answers(port: int) -> bool:
 
 
 @contextlib.contextmanager
-def reach(
-    uri: str, port: int | None = None
-) -> Iterator[tuple[str, "subprocess.Popen[bytes] | None"]]:
+def reach(uri: str, port: int | None = None) -> Iterator[tuple[str, psutil.Popen | None]]:
     """The address of a server for this store, once it answers, and its process if it is new."""
     if uri.startswith(("http://", "https://")):
         yield uris.address(uri), None
@@ -59,7 +51,7 @@ def reach(
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
     }
     with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+        process = psutil.Popen(command, env=environment, stdout=log, stderr=log)
         family: list[psutil.Process] = []
         try:
             deadline = time.monotonic() + _STARTUP_SECONDS
@@ -70,22 +62,12 @@ def reach(
                     raise KoptError(f"MLflow's server didn't start. {reason}")
                 time.sleep(0.2)
             # Now, since they can't be found once their parent has died.
-            family = _children(process)
+            family = process.children(recursive=True)
             yield f"http://{HOST}:{chosen}", process
         finally:
-            _stop(process, family)
-
-
-def _children(process: "subprocess.Popen[bytes]") -> list[psutil.Process]:
-    try:
-        return psutil.Process(process.pid).children(recursive=True)
-    except psutil.NoSuchProcess:
-        return []
-
-
-def _stop(process: "subprocess.Popen[bytes]", family: list[psutil.Process]) -> None:
-    for child in family + _children(process):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            child.kill()
-    process.kill()
-    process.wait()
+            with contextlib.suppress(psutil.NoSuchProcess):
+                family += process.children(recursive=True)
+            for member in (*family, process):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    member.kill()
+            process.wait()

@@ -5,13 +5,14 @@ import json
 import threading
 from pathlib import Path
 
+from ..errors import StoreError
 from ..files import replacing
 from ..records import Result, Run
-from .interface import Storage, StoreError
+from .runs import MlflowStorage
 
 
 class Spooled:
-    def __init__(self, storage: Storage, reports: Path) -> None:
+    def __init__(self, storage: MlflowStorage, reports: Path) -> None:
         self._storage, self._folder = storage, reports / "unlogged"
         self._stored: set[str] = set()
         self._lock = threading.Lock()

@@ -1,4 +1,4 @@
-"""What people look at in MLflow: one run for each contender, and the experiment's description.
+"""What people look at in MLflow: a run for each contender, a description, and their own run.
 
 A summary is logged last, so it is among the newest runs, which are those that MLflow draws.
 """
@@ -6,12 +6,13 @@ A summary is logged last, so it is among the newest runs, which are those that M
 import math
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from ..analysis.leaderboard import Leaderboard, Standing
+from ..analysis.leaderboard import Leaderboard
 from ..records import Study, digest
-from . import codec, view
-from .client import Client, Point
+from . import codec, uris, view
+from .client import Client, Point, active_run
 
 DESCRIPTION = "mlflow.note.content"
 _BEGIN, _END = "<!-- kopt -->", "<!-- /kopt -->"
@@ -48,7 +49,9 @@ def _contents(
         for name in board.curve_names
         for point in codec.points(name, standing.curves(name).mean(0).tolist(), 0)
     ]
-    points += _by_rate(standing)
+    # The screening runs as one curve, with a step for each rate.
+    rates, losses = standing.rates
+    points += [*codec.points(view.RATE_AXIS, rates, 0), *codec.points(view.LOSS_BY_RATE, losses, 0)]
     tags = {
         "phase": "summary",
         "comparison": study.comparison,
@@ -65,12 +68,6 @@ def _contents(
     return points, params, tags
 
 
-def _by_rate(standing: Standing) -> list[Point]:
-    """The screening runs as one curve, with a step for each rate."""
-    rates, losses = standing.rates
-    return [*codec.points(view.RATE_AXIS, rates, 0), *codec.points(view.LOSS_BY_RATE, losses, 0)]
-
-
 def describe(store: Client, experiment: str, markdown: str) -> None:
     """Replace kopt's part of the description, and leave what the user wrote."""
     old = store.experiment_tags(experiment).get(DESCRIPTION, "")
@@ -78,3 +75,18 @@ def describe(store: Client, experiment: str, markdown: str) -> None:
     new = f"{theirs}\n\n{_BEGIN}\n{markdown}\n{_END}".strip()
     if new != old and len(new) <= 5000:
         store.tag_experiment(experiment, DESCRIPTION, new)
+
+
+def tell_active_run(store: Client, experiment: str, tags: dict[str, str], report: Path) -> None:
+    """The MLflow run that is active around a study may be in another store than the study."""
+    if (run := active_run()) is None:
+        return
+    own, is_served = Client(), store.uri.startswith(("http://", "https://"))
+    link = view.link(uris.address(store.uri) if is_served else "", experiment)
+    tags = tags | {"kopt.link": link, "kopt.store": uris.shown(store.uri)}
+    # The description is the one place where MLflow's page makes a link of a link.
+    notes = own.data(run).tags.get(DESCRIPTION, "")
+    if link not in notes and (is_served or own.uri == store.uri) and len(notes) < 4500:
+        tags[DESCRIPTION] = f"{notes}\n\n[kopt's study]({link})".strip()
+    own.log(run, tags=tags)
+    own.attach(run, report)

@@ -122,7 +122,8 @@ class TrackingCallback(keras.callbacks.Callback):
         if active:
             # A later `fit` in the same run carries its curves on. A param can't change.
             logged = store.data(active)
-            self._step, self._known = store.last_step(active, "train_loss"), set(logged.params)
+            self._step = max(store.history(active, "train_loss"), default=0)
+            self._known = set(logged.params)
             self._totals = {name: logged.metrics.get(name, 0.0) for name in _TOTALS}
             if "updates" in logged.metrics:
                 self._updates = _number(self.model.optimizer.iterations)

@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ..errors import StoreError
 from ..storage import failures
 from ..storage.client import Client, Point
-from ..storage.interface import StoreError
 
 _RETRY_SECONDS = 60
 

@@ -14,9 +14,9 @@ import pytest
 import tensorflow as tf
 import typer
 from kopt.experiments import KoptError, cli, compare, train
+from kopt.experiments.errors import StoreError
 from kopt.experiments.storage import archive
 from kopt.experiments.storage.client import Client
-from kopt.experiments.storage.interface import StoreError
 from support.lab import QUICK, X, Y, client, logged, strict_json, tiny
 from typer.testing import CliRunner
 

@@ -22,7 +22,7 @@ def rebuilt():
     store = Client()
     experiment, study = archive.latest(store)[0]
     curves = functools.partial(archive.with_curves, store)
-    return Comparison(study, archive.runs_of(store, experiment, study), None, curves)
+    return Comparison(study, archive.runs_of(store, experiment, study), curves)
 
 
 def test_what_is_logged(folder):

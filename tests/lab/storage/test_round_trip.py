@@ -8,10 +8,10 @@ import uuid
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from kopt.experiments.errors import StoreError
 from kopt.experiments.records import Entry, Result, Run, Study, Trial
 from kopt.experiments.storage import archive
 from kopt.experiments.storage.client import Client
-from kopt.experiments.storage.interface import StoreError
 from kopt.experiments.storage.runs import MlflowStorage
 from kopt.experiments.storage.spool import Spooled
 from support.memory import MemoryStorage
