@@ -67,20 +67,21 @@ def build(name: str, file: Path) -> None:
 
     problem = _problem(name)
     trainer = Trainer(problem)
-    fresh = [(problem.splits(seed), seed) for seed in range(REPLICATES)]
-    shared = [(splits, 100 + seed) for splits, _ in fresh[:SPLITS] for seed in range(SEEDS)]
+    fresh = [(problem.on_one_split(seed), seed) for seed in range(REPLICATES)]
+    shared = [(split, 100 + seed) for split, _ in fresh[:SPLITS] for seed in range(SEEDS)]
 
     def losses(contender: Any, tuned: dict[str, float], columns: list[Any]) -> list[float]:
         """As `Trainer.run` finds them, without its evaluation after every epoch."""
         found = []
-        for splits, seed in columns:
+        for split, seed in columns:
+            trainer.runner.shared.problem = split
             first = trainer.first_values(seed)
-            training, _ = trainer.runner.start(contender, Trial("race", seed, tuned), splits.train)
+            training, _ = trainer.runner.start(contender, Trial("race", seed, tuned))
             trainer.runner.load(first)
-            trainer.runner.fit(training, seed, None, [])
-            loss = trainer.runner.evaluate(
-                splits.validation, problem.evaluation_batch_size("full")
-            )["loss"]
+            trainer.runner.fit(training, None, [])
+            loss = trainer.runner.evaluate(split.validation, problem.evaluation_batch_size("full"))[
+                "loss"
+            ]
             is_finite = math.isfinite(loss) and math.isfinite(training.measured["update_norm"])
             found.append(loss if is_finite else math.inf)
         return found

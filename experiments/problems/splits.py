@@ -28,6 +28,10 @@ def hash_arrays(arrays: Iterable[Any], hasher: Any = None) -> str:
     return hasher.hexdigest()
 
 
+def leaves(batch: Any) -> list[Any]:
+    return [x for x in keras.tree.flatten(batch) if x is not None]
+
+
 def _is_texts(data: Any) -> bool:
     return isinstance(data, list) and bool(data) and all(isinstance(x, str | bytes) for x in data)
 
@@ -71,15 +75,12 @@ class Arrays:
         if not 1 <= len(parts) <= 3:
             raise KoptError(f"`{split}` must be (x, y) or (x, y, sample_weight).")
         self.data = tuple(_to_arrays(part, split) for part in parts)
-        lengths = {len(x) for x in self._leaves()}
+        lengths = {len(x) for x in leaves(self.data)}
         if len(lengths) != 1 or 0 in lengths:
             raise KoptError(
                 f"The {split} arrays need one length above 0, but have {sorted(lengths)}."
             )
         self.examples: int = lengths.pop()
-
-    def _leaves(self) -> list[np.ndarray]:
-        return [x for x in keras.tree.flatten(self.data) if x is not None]
 
     def map(self, function: Any) -> Any:
         return keras.tree.map_structure(lambda x: None if x is None else function(x), self.data)

@@ -1,6 +1,5 @@
 """One split of a problem's data, as a stream of batches."""
 
-import copy
 import functools
 import itertools
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from ..errors import KoptError
 from ..records import digest
 from ..seeding import ODD_SEED, seed_all, untouched_random_state
 from . import weighting
-from .splits import Arrays, hash_arrays
+from .splits import Arrays, hash_arrays, leaves
 
 
 def is_loader(data: Any) -> bool:
@@ -31,14 +30,11 @@ def is_stream(data: Any) -> bool:
 class Stream:
     """Batches from `tf.data`, a `PyDataset`, a `DataLoader`, or a function that makes one anew."""
 
-    def __init__(self, source: Any, split: str) -> None:
-        self.source, self.split = source, split
-        self.class_weight: dict[int, float] | None = None
+    def __init__(self, source: Any, split: str, class_weight: dict[int, float] | None = None):
+        self.source, self.split, self.class_weight = source, split, class_weight
 
     def weighted(self, class_weight: dict[int, float]) -> "Stream":
-        other = copy.copy(self)
-        other.class_weight = class_weight
-        return other
+        return Stream(self.source, self.split, class_weight)
 
     def open(self, seed: int | None = None) -> Any:
         """The dataset. A seed decides all that it draws from the global generators."""
@@ -97,7 +93,7 @@ class Stream:
         """The length of each batch in one pass."""
         lengths = []
         for batch in self.one_pass(self.open(0)):
-            first = _parts(batch)[0]
+            first = leaves(batch)[0]
             if len(first.shape) == 0:
                 raise KoptError(f"The {self.split} stream gives single examples. Batch it.")
             lengths.append(first.shape[0])
@@ -122,7 +118,7 @@ class Stream:
         def hashes(count: int) -> list[str]:
             return [
                 hash_arrays(
-                    x for batch in epoch for part in _parts(batch) for x in _dense_parts(part)
+                    x for batch in epoch for part in leaves(batch) for x in _dense_parts(part)
                 )
                 for epoch in itertools.islice(self.epochs(ODD_SEED), count)
             ]
@@ -138,10 +134,6 @@ def _whole_epoch(dataset: keras.utils.PyDataset) -> Iterator[Any]:
     dataset.on_epoch_begin()
     yield from (dataset[index] for index in range(dataset.num_batches))
     dataset.on_epoch_end()
-
-
-def _parts(batch: Any) -> list[Any]:
-    return [x for x in keras.tree.flatten(batch) if x is not None]
 
 
 def _dense_parts(x: Any) -> list[Any]:

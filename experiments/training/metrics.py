@@ -39,6 +39,15 @@ def numbers(logs: Mapping[str, Any]) -> dict[str, float]:
     }
 
 
+def after_pass(model: keras.Model, mean: Any, last: Any) -> dict[str, Any]:
+    """A pass's loss and scalar metrics, given the mean and the last of its steps' losses."""
+    found = scalars(model.get_metrics_result())
+    results = {name: ops.reshape(ops.convert_to_tensor(x), ()) for name, x in found.items()}
+    # Keras's own steps report the running mean. A custom one may report each batch's loss.
+    is_running_mean = ops.isclose(results.get("loss", np.nan), last, rtol=1e-6, atol=0)
+    return results | {"loss": ops.where(is_running_mean, last, mean)}
+
+
 def of(model: keras.Model) -> list[Metric]:
     """The model's scalar metrics, without the loss.
 

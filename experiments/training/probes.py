@@ -20,11 +20,6 @@ def bytes_of(variables: Sequence[Any]) -> int:
     return sum(math.prod(v.shape) * np.dtype(v.dtype).itemsize for v in variables)
 
 
-def copies(variables: Sequence[Any]) -> list[Any]:
-    """Their present values, which later steps leave alone."""
-    return [*map(operations.snapshot, variables)]
-
-
 def length(tensors: Sequence[Any]) -> Any:
     """The norm of several tensors together."""
     squares = [ops.sum(ops.square(ops.cast(x, "float32"))) for x in tensors]

@@ -21,7 +21,6 @@ from ..contenders.specs import OptimizerSpec
 from ..errors import KoptError
 from ..problems import callbacks
 from ..problems.problem import Problem
-from ..problems.streams import Stream
 from .backend.keras_internals import copy_exclusions
 
 Purpose = Literal["trials", "winner", "train"]
@@ -101,8 +100,7 @@ class SharedModel:
         return optimizer
 
     def _example(self) -> Any:
-        train = self.problem.train
-        batch = train.first_batch() if isinstance(train, Stream) else train.rows(slice(2))
+        batch = self.problem.train.first_batch()
         if preprocesses(self.model):
             from .runners.tensorflow import datasets
 

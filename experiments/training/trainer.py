@@ -22,8 +22,8 @@ from ..problems.problem import Problem
 from ..problems.streams import Split, Stream
 from ..records import Result, Trial, has_diverged, metric_name
 from ..seeding import ODD_SEED, private_layer_seeds, seed_all, untouched_random_state
-from . import configs, metrics, probes, recompiling, scratch
-from .backend import devices
+from . import configs, metrics, recompiling, scratch
+from .backend import devices, operations
 from .runners import choice
 from .runners.program import Program, Row
 from .runners.recorder import Recorder
@@ -33,7 +33,7 @@ _CACHED_BYTES = 2**26
 
 
 def _values(model: keras.Model) -> list[Any]:
-    return probes.copies(model.trainable_variables + model.non_trainable_variables)
+    return operations.copies(model.trainable_variables + model.non_trainable_variables)
 
 
 class Trainer:
@@ -161,9 +161,8 @@ class Trainer:
             self._collect_old_models()
             self._set_up()
         self._has_run = True
-        first = self.first_values(trial.seed)
         try:
-            return self._run(contender, trial, first, save, deadline)
+            return self._run(contender, trial, save, deadline)
         except (KoptError, OutOfTimeError):
             raise
         except Exception as error:
@@ -183,15 +182,10 @@ class Trainer:
         return f"{describe(error)} {advice}"
 
     def _run(
-        self,
-        contender: Contender,
-        trial: Trial,
-        first: list[Any],
-        save: Path | None,
-        deadline: float,
+        self, contender: Contender, trial: Trial, save: Path | None, deadline: float
     ) -> Result:
-        splits = self.problem.splits(trial.seed)
-        program, compile_seconds = self.runner.start(contender, trial, splits.train)
+        first, splits = self.first_values(trial.seed), self.problem.splits(trial.seed)
+        program, compile_seconds = self.runner.start(contender, trial)
         self.runner.load(first)
         nothing_yet = dict.fromkeys(("examples", "updates", "train_seconds"), 0.0)
         size = program.evaluation_batch_size
@@ -224,7 +218,7 @@ class Trainer:
         recorder = Recorder(program, None if watched is splits.validation else score, deadline)
         seed_global_generator(seed)
         with scratch.diverted(self.model, [] if self._purpose == "train" else own):
-            self.runner.fit(program, seed, watched, [recorder, *own])
+            self.runner.fit(program, watched, [recorder, *own])
         *rows, last = recorder.rows
         has_blown_up = has_diverged(last)
         if own or any(part.use_ema for part in parts_of(program.optimizer)):

@@ -6,7 +6,8 @@ import functools
 import importlib
 import math
 import platform
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from keras import ops
@@ -14,7 +15,19 @@ from keras import ops
 from kopt import backend
 from kopt.backend import Shape, Tensor, Variable, replicas, stepping, storage
 
+from ...problems.splits import Arrays
+from ...problems.streams import Split
+
 _native = importlib.import_module(backend.name)
+_ON_DEVICE: "weakref.WeakKeyDictionary[Arrays, Any]" = weakref.WeakKeyDictionary()
+
+
+def on_device(split: Split) -> Any:
+    """Its arrays as tensors, which are kept for as long as the split is."""
+    assert isinstance(split, Arrays), "A stream is read batch by batch."
+    if split not in _ON_DEVICE:
+        _ON_DEVICE[split] = split.map(ops.convert_to_tensor)
+    return _ON_DEVICE[split]
 
 
 @contextlib.contextmanager
@@ -27,12 +40,12 @@ def unpacked() -> Iterator[None]:
         stepping.packs = before
 
 
-def snapshot(variable: Variable) -> Tensor:
-    """The variable's present value, which later steps leave alone."""
+def copies(variables: Sequence[Variable]) -> list[Tensor]:
+    """Their present values, which later steps leave alone."""
     if backend.name == "tensorflow":
-        # TensorFlow makes the copy only once the variable is written to.
-        return storage.read(variable)
-    return ops.copy(ops.stop_gradient(variable))
+        # TensorFlow makes a copy only once the variable is written to.
+        return [storage.read(v) for v in variables]
+    return [ops.copy(ops.stop_gradient(v)) for v in variables]
 
 
 def resize(variable: Variable, shape: Shape) -> None:

@@ -11,7 +11,8 @@ from ...errors import KoptError
 from ...problems import callbacks
 from ...problems.streams import Stream, is_loader
 from ...seeding import seed_all
-from .. import configs, probes
+from .. import configs
+from ..backend import operations
 from ..shared_model import SharedModel
 from .fit import FitRunner
 from .runner import EpochRunner, Runner
@@ -60,7 +61,7 @@ def _compiled_runner(shared: SharedModel) -> EpochRunner:
 
 def _agrees(runner: Runner, reference: FitRunner) -> bool:
     """Whether both give the same numbers, twice, since a metric may keep state through a reset."""
-    problem, first = runner.shared.problem, probes.copies(runner.variables)
+    problem, first = runner.shared.problem, operations.copies(runner.variables)
     split, size = problem.validation, problem.evaluation_batch_size("full")
     if not isinstance(split, Stream):
         split = split.take(np.arange(min(split.examples, 2 * size + 1)), "validation")

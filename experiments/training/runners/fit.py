@@ -12,6 +12,7 @@ from keras import ops
 
 from kopt import backend
 from kopt.backend.keras_internals import call_counter
+from kopt.integration.callbacks import AveragedWeights
 
 from ...contenders.contender import Contender
 from ...errors import KoptError, describe
@@ -20,7 +21,8 @@ from ...problems.splits import Arrays, as_fit_gives
 from ...problems.streams import Split, Stream, is_tf_data
 from ...records import Identity, Trial
 from ...seeding import seed_all
-from .. import configs, probes
+from .. import configs
+from ..backend import operations
 from ..backend.keras_internals import new_train_function
 from ..metrics import numbers
 from ..shared_model import SharedModel, StandInOptimizer, preprocesses
@@ -57,14 +59,11 @@ def _takes_tf_data(model: keras.Model) -> bool:
 
 
 class FitProgram(Program):
-    def __init__(
-        self, shared: SharedModel, contender: Contender, trial: Trial, split: Split
-    ) -> None:
-        super().__init__(shared, contender, trial, split)
-        model = self.model
-        self.compiled_as = _compiled_as(model)
-        adapt = (lambda batch: batch) if isinstance(split, Stream) else as_fit_gives
-        self._step = self.probe.around(new_train_function(model, adapt))
+    def __init__(self, shared: SharedModel, contender: Contender, trial: Trial) -> None:
+        super().__init__(shared, contender, trial)
+        self.compiled_as = _compiled_as(self.model)
+        adapt = (lambda batch: batch) if isinstance(self.split, Stream) else as_fit_gives
+        self._step = self.probe.around(new_train_function(self.model, adapt))
         self._warm_up()
 
     def _warm_up(self) -> None:
@@ -96,7 +95,7 @@ class FitProgram(Program):
 
 
 class FitRunner(Runner):
-    name = "fit"
+    name, program_kind = "fit", FitProgram
 
     def __init__(self, shared: SharedModel) -> None:
         super().__init__(shared)
@@ -105,7 +104,7 @@ class FitRunner(Runner):
             sample = keras.tree.map_structure(_as_array, train.first_batch())
         else:
             sample = train.rows(slice(rows))
-        first = probes.copies(self.variables)
+        first = operations.copies(self.variables)
         shared.use(StandInOptimizer(self.model))
         try:
             # It builds the model's loss and metrics.
@@ -121,7 +120,7 @@ class FitRunner(Runner):
             # Otherwise Keras wouldn't show the loss of every batch.
             self.model.steps_per_execution, self.model.test_function = 1, None
         self.model.reset_metrics()
-        self._first_metrics = probes.copies(self.model.metrics_variables)
+        self._first_metrics = operations.copies(self.model.metrics_variables)
         self.load(first)
         self._identity = configs.of_model(self.model, shared.others.values())
         self._changes = changes.Changes(shared, self._identity)
@@ -147,16 +146,11 @@ class FitRunner(Runner):
 
     def load(self, values: list[Any]) -> None:
         # A metric may keep something through a reset.
-        for variable, value in zip(self.model.metrics_variables, self._first_metrics, strict=True):
+        variables = self.variables + self.model.metrics_variables
+        for variable, value in zip(variables, values + self._first_metrics, strict=True):
+            # JAX's `fit` overwrites the arrays that it is given.
             variable.assign(ops.copy(value))
-        super().load(values)
-
-    def _averaging(self, program: Program) -> list[Callback]:
-        # Batch normalization needs the preprocessed batches, which only `fit` itself has.
-        return [] if preprocesses(self.model) else super()._averaging(program)
-
-    def _compile(self, contender: Contender, trial: Trial, split: Split) -> FitProgram:
-        return FitProgram(self.shared, contender, trial, split)
+        self.model.reset_metrics()
 
     @_no_retracing_warnings()
     def _evaluate(self, data: Any, batch_size: int | None, **options: Any) -> Any:
@@ -209,13 +203,14 @@ class FitRunner(Runner):
             means | {name: tracked[name] for name in means.keys() & tracked.keys() - {"loss"}}
         )
 
-    def fit(
-        self, program: Program, seed: int, watched: Split | None, callbacks: list[Callback]
-    ) -> None:
+    def fit(self, program: Program, watched: Split | None, callbacks: list[Callback]) -> None:
         assert isinstance(program, FitProgram)
-        split, arguments = program.split, dict[str, Any]()
+        split, seed, arguments = program.split, program.seed, dict[str, Any]()
         seed_all(seed)
-        callbacks = [Meter(program), *callbacks, *self._averaging(program)]
+        callbacks = [Meter(program), *callbacks]
+        # Batch normalization needs the preprocessed batches, which only `fit` itself has.
+        if not preprocesses(self.model):
+            callbacks += self._averaging(program, AveragedWeights())
         if isinstance(split, Stream):
             dataset = split.open(seed)
             arguments = {"x": dataset, "class_weight": split.class_weight}
@@ -223,8 +218,7 @@ class FitRunner(Runner):
                 # With a seed, TensorFlow would draw the same noise for each new iterator.
                 arguments |= {"x": dataset.repeat(), "steps_per_epoch": program.batches}
         else:
-            length = split.batch_length(program.contender.batch_size)
-            arguments["x"] = Batches(split, length, np.arange(split.examples))
+            arguments["x"] = Batches(split, program.batch_length, np.arange(split.examples))
             callbacks.insert(0, Shuffler(arguments["x"], split.epochs(seed)))
         if watched:
             data, size = self._for_evaluation(watched, program.evaluation_batch_size)

@@ -7,10 +7,10 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
 
 from ...problems.splits import Arrays
-from .. import probes
+from ..backend import operations
+from ..metrics import numbers
 from .program import Program
 
 
@@ -63,7 +63,7 @@ class Meter(keras.callbacks.Callback):
         self._program = program
 
     def _note_weights(self) -> None:
-        self._before = probes.copies(self.model.trainable_variables)
+        self._before = operations.copies(self.model.trainable_variables)
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._note_weights()
@@ -77,6 +77,5 @@ class Meter(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._program.seconds += min(self._ended, time.perf_counter()) - self._started
         found = self._program.progress(self._before)
-        numbers = {name: float(ops.convert_to_numpy(x)) for name, x in found.items()}
-        self._program.measured = numbers | {"grad_norm": self._program.probe.read()}
+        self._program.measured = numbers(found) | {"grad_norm": self._program.probe.read()}
         self._note_weights()

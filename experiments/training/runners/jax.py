@@ -2,7 +2,6 @@
 
 import functools
 import re
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -15,12 +14,13 @@ from kopt.backend.keras_internals import native_value, untrack
 from kopt.integration.wrappers import inner_optimizer
 
 from ...contenders.contender import Contender
-from ...problems.splits import Arrays, as_fit_gives, hash_arrays
+from ...problems.splits import as_fit_gives, hash_arrays
 from ...problems.streams import Split
 from ...records import Trial, digest
 from .. import probes
 from ..backend.keras_internals import build_metrics, put_values
-from ..metrics import scalars
+from ..backend.operations import on_device
+from ..metrics import after_pass
 from ..shared_model import SharedModel, StandInOptimizer
 from .program import EpochProgram, Row
 from .recorder import check_reports_loss
@@ -29,18 +29,11 @@ from .runner import EpochRunner
 State = list[list[Any]]
 Step = Callable[[Any, Any], tuple[dict[str, Any], Any]]
 
-_ON_DEVICE: "weakref.WeakKeyDictionary[Arrays, Any]" = weakref.WeakKeyDictionary()
 
-
-def _on_device(split: Split) -> Any:
-    assert isinstance(split, Arrays), "Streams go to the `fit` runner."
-    if split not in _ON_DEVICE:
-        _ON_DEVICE[split] = split.map(jnp.asarray)
-    return _ON_DEVICE[split]
-
-
-def _values(groups: State) -> State:
-    return [[v.value for v in group] for group in groups]
+def _groups(model: keras.Model, *optimizers: Any) -> State:
+    """The variables, as a step's state holds their values. A test step has no optimizer."""
+    own = [x.variables for x in optimizers]
+    return [model.trainable_variables, model.non_trainable_variables, *own, model.metrics_variables]
 
 
 def _one_pass(step: Step, state: State, data: Any, order: Any, size: int) -> tuple[State, Any]:
@@ -64,16 +57,6 @@ def _one_pass(step: Step, state: State, data: Any, order: Any, size: int) -> tup
         carry, _ = run(carry, order[whole:])
     state, (total, last) = carry
     return state, (total / len(order), last)
-
-
-def _logs(model: keras.Model, losses: tuple[Any, Any]) -> dict[str, Any]:
-    """The pass's loss and scalar metrics, in a scope that has the metrics' values."""
-    found = scalars(model.get_metrics_result())
-    results = {name: jnp.reshape(keras.ops.convert_to_tensor(x), ()) for name, x in found.items()}
-    # Keras's own steps report the running mean. A custom one may report each batch's loss.
-    mean, last = losses
-    is_running_mean = jnp.isclose(results.get("loss", jnp.nan), last, rtol=1e-6, atol=0)
-    return results | {"loss": jnp.where(is_running_mean, last, mean)}
 
 
 def _scope(groups: State, state: State) -> keras.StatelessScope:
@@ -134,18 +117,10 @@ class JaxProgram(EpochProgram):
     compiled_as, probe_kind = "xla", _StoredProbe
     probe: _StoredProbe
 
-    def __init__(
-        self, shared: SharedModel, contender: Contender, trial: Trial, split: Split
-    ) -> None:
-        super().__init__(shared, contender, trial, split)
-        model = self.model
-        self._groups = [
-            model.trainable_variables,
-            model.non_trainable_variables,
-            self.optimizer.variables,
-            model.metrics_variables,
-        ]
-        model.reset_metrics()
+    def __init__(self, shared: SharedModel, contender: Contender, trial: Trial) -> None:
+        super().__init__(shared, contender, trial)
+        self._groups = _groups(self.model, self.optimizer)
+        self.model.reset_metrics()
         self._pass = _Pass(self._epoch, self._groups)
         self._swaps = {
             x: _Pass(functools.partial(self._swapped, x), self._groups) for x in (True, False)
@@ -156,15 +131,14 @@ class JaxProgram(EpochProgram):
                 jnp.broadcast_to(x, s).copy() for x, s in zip(first, shapes, strict=True)
             ]
         )
-        self._pass.compile(_on_device(split), next(split.epochs(0)))
+        self._pass.compile(on_device(self.split), next(self.split.epochs(0)))
 
     def _epoch(self, state: State, data: Any, order: Any) -> tuple[State, dict[str, Any]]:
         step = self.probe.around(self.model.train_step)
-        size = self.split.batch_length(self.contender.batch_size)
-        after, losses = _one_pass(step, state, data, order, size)
+        after, losses = _one_pass(step, state, data, order, self.batch_length)
         with _scope(self._groups, after):
             measured = self.measurements(state[0], self.probe.norm.value)
-            return after, _logs(self.model, losses) | measured
+            return after, after_pass(self.model, *losses) | measured
 
     def _swapped(self, averaged: bool, state: State) -> tuple[State, dict[str, Any]]:
         with _scope(self._groups, state) as scope:
@@ -175,7 +149,7 @@ class JaxProgram(EpochProgram):
         self._swaps[averaged]()
 
     def _train(self, batches: Any) -> Row:
-        return self._pass(_on_device(self.split), batches)
+        return self._pass(on_device(self.split), batches)
 
     def _reset(self) -> None:
         variables = self.optimizer.variables
@@ -189,20 +163,19 @@ class JaxProgram(EpochProgram):
 
 
 class JaxRunner(EpochRunner):
-    name = "jax"
+    name, program_kind = "jax", JaxProgram
 
     def __init__(self, shared: SharedModel) -> None:
         super().__init__(shared)
         model, stand_in = self.model, StandInOptimizer(self.model)
         shared.use(stand_in)
         size = shared.problem.batch_size
-        self._sample = jax.tree.map(lambda x: x[:size], _on_device(shared.problem.train))
+        self._sample = jax.tree.map(lambda x: x[:size], on_device(shared.problem.train))
         build_metrics(model, as_fit_gives(self._sample))
         model.reset_metrics()
-        self._groups = [model.trainable_variables, model.non_trainable_variables]
-        self._groups.append(model.metrics_variables)
+        self._groups = _groups(model)
         self._texts = [
-            _lowered(model.train_step, self._with(stand_in), as_fit_gives(self._sample)),
+            _lowered(model.train_step, _groups(model, stand_in), as_fit_gives(self._sample)),
             _lowered(functools.partial(self._evaluation, size), self._groups, self._sample),
         ]
         if not stand_in.has_updated:
@@ -212,15 +185,11 @@ class JaxRunner(EpochRunner):
         has_convolution = "stablehlo.convolution" in self._texts[0]
         self.has_slow_loop = has_convolution and jax.default_backend() == "cpu"
 
-    def _with(self, optimizer: Any) -> State:
-        return [*self._groups[:2], optimizer.variables, self._groups[-1]]
-
     def _hash_steps(self) -> str | None:
-        self.model.reset_metrics()
         return _hash(self._texts, self._groups[-1])
 
     def _hash_program(self, program: EpochProgram) -> str | None:
-        groups = self._with(program.optimizer)
+        groups = _groups(self.model, program.optimizer)
 
         def run(state: State, batch: Any) -> State:
             with _scope(groups, self.model.train_step(state, batch)[1]) as scope:
@@ -232,27 +201,25 @@ class JaxRunner(EpochRunner):
     def load(self, values: list[Any]) -> None:
         put_values(self.variables, values)
 
-    def _compile(self, contender: Contender, trial: Trial, split: Split) -> JaxProgram:
-        return JaxProgram(self.shared, contender, trial, split)
-
     def _evaluation(self, size: int, state: State, data: Any) -> tuple[State, dict[str, Any]]:
         order = jnp.arange(len(jax.tree.leaves(data)[0]))
         state, losses = _one_pass(self.model.test_step, [*state], data, order, size)
         with _scope(self._groups, state):
-            return state, _logs(self.model, losses)
+            return state, after_pass(self.model, *losses)
 
     def evaluate(self, split: Split, batch_size: int) -> Row:
         if batch_size not in self._evaluators:
             self.model.reset_metrics()
             evaluation = functools.partial(self._evaluation, batch_size)
             self._evaluators[batch_size] = _Pass(evaluation, self._groups)
-        return self._evaluators[batch_size](_on_device(split))
+        return self._evaluators[batch_size](on_device(split))
 
 
 def _lowered(step: Callable[..., Any], groups: State, batch: Any) -> str:
     """The program's text, with every constant that it reads."""
+    state = tuple([v.value for v in group] for group in groups)
     # A new function, since JAX would reuse the trace of a method that it has seen.
-    return jax.jit(functools.partial(step)).lower(tuple(_values(groups)), batch).as_text()
+    return jax.jit(functools.partial(step)).lower(state, batch).as_text()
 
 
 def _hash(texts: list[str], variables: list[Any]) -> str | None:

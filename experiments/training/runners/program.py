@@ -1,10 +1,9 @@
 """A contender's optimizer and the training step compiled for it, which serve many trials."""
 
-import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -20,7 +19,6 @@ from kopt.optimizer import Optimizer
 from ...contenders import groups, schedules
 from ...contenders.contender import Contender
 from ...contenders.specs import settings_of
-from ...problems.streams import Split
 from ...records import RATE, Trial
 from .. import probes
 from ..backend import operations
@@ -66,10 +64,9 @@ class Program:
     compiled_as: str
     probe_kind = probes.GradientProbe
 
-    def __init__(
-        self, shared: SharedModel, contender: Contender, trial: Trial, split: Split
-    ) -> None:
-        self.shared, self.model, self.contender, self.split = shared, shared.model, contender, split
+    def __init__(self, shared: SharedModel, contender: Contender, trial: Trial) -> None:
+        self.shared, self.model, self.contender = shared, shared.model, contender
+        self.seed, self.split = trial.seed, shared.problem.splits(trial.seed).train
         self.hyperparameters = contender.hyperparameters(trial.tuned)
         self.measured: Row = {}
         self.seconds, self.steps = 0.0, trial.steps or contender.steps
@@ -125,10 +122,10 @@ class Program:
             for variable in self._freed:
                 operations.resize(variable, (0,))
 
-    def begin(self, trial: Trial, split: Split) -> None:
-        """Start afresh, on these training data."""
-        self.split, self.seconds = split, 0.0
-        self.steps = trial.steps or self.contender.epochs * self.batches
+    def begin(self, trial: Trial) -> None:
+        """Start afresh, on this trial's training data."""
+        self.seed, self.split = trial.seed, self.shared.problem.splits(trial.seed).train
+        self.seconds, self.steps = 0.0, trial.steps or self.contender.epochs * self.batches
         while self._freed:
             variable = self._freed.pop()
             operations.resize(variable, tuple(variable.shape))
@@ -156,6 +153,10 @@ class Program:
     @property
     def batches(self) -> int:
         return self.split.batch_count(self.contender.batch_size)
+
+    @property
+    def batch_length(self) -> int:
+        return self.split.batch_length(self.contender.batch_size)
 
     @property
     def epoch_lengths(self) -> list[int]:
@@ -196,10 +197,8 @@ class Program:
 class EpochProgram(Program):
     """Trains an epoch in one call, without `fit`."""
 
-    def __init__(
-        self, shared: SharedModel, contender: Contender, trial: Trial, split: Split
-    ) -> None:
-        super().__init__(shared, contender, trial, split)
+    def __init__(self, shared: SharedModel, contender: Contender, trial: Trial) -> None:
+        super().__init__(shared, contender, trial)
         for part in within(self.inner):
             # The epochs last as long as its schedule.
             part.rate.is_in_fit = True
@@ -221,20 +220,15 @@ class EpochProgram(Program):
         """On a stream's batches, or on the rows in this order. Returns all that it measured."""
         raise NotImplementedError
 
-    def epochs(self, seed: int) -> Iterator[Callable[[], Row]]:
-        """For each epoch, a function that trains it and returns Keras's logs."""
-        source = self.split.epochs(seed)
-
-        def train(length: int) -> Row:
-            start, batches = time.perf_counter(), next(source)
-            if length < self.batches and isinstance(batches, Iterator):
-                batches = itertools.islice(batches, length)
-            elif length < self.batches and isinstance(batches, np.ndarray):
-                batches = batches[: length * self.split.batch_length(self.contender.batch_size)]
-            logs = self._train(batches)
-            self.seconds += time.perf_counter() - start
-            names = [name for name in logs if name.startswith(_MEASURED)]
-            self.measured = {name.removeprefix(_MEASURED): logs.pop(name) for name in names}
-            return logs
-
-        return (functools.partial(train, length) for length in self.epoch_lengths)
+    def train_epoch(self, epochs: Iterator[Any], length: int) -> Row:
+        """On the first `length` batches of the next of the split's epochs. Returns Keras's logs."""
+        start, batches = time.perf_counter(), next(epochs)
+        if isinstance(batches, np.ndarray):
+            batches = batches[: length * self.batch_length]
+        elif length < self.batches:
+            batches = itertools.islice(batches, length)
+        logs = self._train(batches)
+        self.seconds += time.perf_counter() - start
+        names = [name for name in logs if name.startswith(_MEASURED)]
+        self.measured = {name.removeprefix(_MEASURED): logs.pop(name) for name in names}
+        return logs

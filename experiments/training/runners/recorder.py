@@ -41,8 +41,7 @@ class Recorder(keras.callbacks.Callback):
         row |= program.measured | {"train_seconds": program.seconds}
         steps = min((len(self.rows) + 1) * program.batches, program.steps)
         epochs, rest = divmod(steps, program.batches)
-        size = program.split.batch_length(program.contender.batch_size)
-        row["examples"] = float(epochs * program.split.examples + rest * size)
+        row["examples"] = float(epochs * program.split.examples + rest * program.batch_length)
         self.rows.append(row)
         if has_diverged(row):
             self.model.stop_training = True

@@ -5,7 +5,6 @@ import time
 from typing import Any
 
 import keras
-from keras import ops
 
 from kopt.backend import tracing
 from kopt.integration.callbacks import AveragedWeights, has_batch_norm, needs_averaged_weights
@@ -29,9 +28,12 @@ class Runner:
 
     Attributes:
         name: What the runs are tagged with.
+        is_random: Whether the model's step draws numbers that were seeded when it was traced.
     """
 
     name: str
+    program_kind: type[Program]
+    is_random = False
 
     def __init__(self, shared: SharedModel) -> None:
         self.shared, self.model = shared, shared.model
@@ -51,8 +53,8 @@ class Runner:
         """The loss and the metrics, by Keras's names. A stream has its own batches."""
         raise NotImplementedError
 
-    def _compile(self, contender: Contender, trial: Trial, split: Split) -> Program:
-        raise NotImplementedError
+    def _compile(self, contender: Contender, trial: Trial) -> Program:
+        return self.program_kind(self.shared, contender, trial)
 
     def needs_new_model(self) -> bool:
         """Whether a trial has changed the model in a way that `load` doesn't undo."""
@@ -60,27 +62,24 @@ class Runner:
 
     def load(self, values: list[Any]) -> None:
         """Set the trainable variables and then the others, and reset the metrics."""
-        for variable, value in zip(self.variables, values, strict=True):
-            # JAX's `fit` overwrites the arrays that it is given.
-            variable.assign(ops.copy(value))
-        self.model.reset_metrics()
+        raise NotImplementedError
 
-    def start(self, contender: Contender, trial: Trial, split: Split) -> tuple[Program, float]:
+    def start(self, contender: Contender, trial: Trial) -> tuple[Program, float]:
         """The contender's program, reset for this trial, and the seconds spent compiling it."""
         program, seconds = self._programs.pop(contender.name, None), 0.0
         self.model.train_function = None
         self.shared.use(None)
         has_dropped = self._free_idle_state()
-        if program and not program.reuse_for(contender, trial):
+        if program and (self.is_random or not program.reuse_for(contender, trial)):
             program, has_dropped = None, True
         if has_dropped:
             # Their state and graphs refer to each other, and must go before more are made.
             gc.collect()
         if program is None:
             start = time.perf_counter()
-            program = self._compile(contender, trial, split)
+            program = self._compile(contender, trial)
             seconds = time.perf_counter() - start
-        program.begin(trial, split)
+        program.begin(trial)
         if program.state_bytes > _KEPT_BYTES // 8:
             operations.return_freed_memory()
         self._programs[contender.name] = program
@@ -103,28 +102,18 @@ class Runner:
             del self._programs[max(self._programs, key=lambda x: self._programs[x].held_bytes)]
         return len(self._programs) < count
 
-    def _averaged_weights(self, program: Program) -> AveragedWeights:
-        return AveragedWeights()
-
-    def _averaging(self, program: Program) -> list[Callback]:
-        """The callback that `fit` would add, if any, with its forward pass compiled already."""
+    def _averaging(self, program: Program, callback: AveragedWeights) -> list[Callback]:
+        """The callback if `fit` would add one, with its forward pass compiled already."""
         if not needs_averaged_weights(self.model):
             return []
-        callback, split = self._averaged_weights(program), program.split
         if has_batch_norm(self.model):
+            split, size = program.split, program.batch_length
             inputs = split.open() if isinstance(split, Stream) else split.data[0]
-            size = (
-                None
-                if isinstance(split, Stream)
-                else split.batch_length(program.contender.batch_size)
-            )
             callback.attach({"self": self.model, "x": inputs, "batch_size": size}, [])
             callback.forward = self._forward
         return [callback]
 
-    def fit(
-        self, program: Program, seed: int, watched: Split | None, callbacks: list[Callback]
-    ) -> None:
+    def fit(self, program: Program, watched: Split | None, callbacks: list[Callback]) -> None:
         """Do what `model.fit` does, with `watched` for its validation data."""
         raise NotImplementedError
 
@@ -143,13 +132,13 @@ class EpochRunner(Runner):
         raise NotImplementedError
 
     def identity(self) -> Identity:
+        self.model.reset_metrics()
         traced = self._hash_steps()
         return Identity(traced) if traced else configs.of_model(self.model)
 
     def trace_optimizer(self, contender: Contender) -> str | None:
-        trial, split = Trial("final", 0, {}), self.shared.problem.train
         try:
-            return self._hash_program(EpochProgram(self.shared, contender, trial, split))
+            return self._hash_program(EpochProgram(self.shared, contender, Trial("final", 0, {})))
         except Exception:
             # Its first trial will fail too, and report why.
             return None
@@ -160,28 +149,23 @@ class EpochRunner(Runner):
         program.swap_weights(averaged=False)
         program.finish()
 
-    def _averaged_weights(self, program: Program) -> AveragedWeights:
+    def fit(self, program: Program, watched: Split | None, callbacks: list[Callback]) -> None:
         assert isinstance(program, EpochProgram)
-        return _CompiledSwaps(program)
-
-    def fit(
-        self, program: Program, seed: int, watched: Split | None, callbacks: list[Callback]
-    ) -> None:
-        assert isinstance(program, EpochProgram)
-        if isinstance(program.split, Stream):
-            # The batches for batch normalization are opened before those to train on.
-            seed_all(seed)
+        # A stream's batches for batch normalization are opened before those to train on.
+        if self.is_random or isinstance(program.split, Stream):
+            seed_all(program.seed)
         hooks = keras.callbacks.CallbackList(
-            [*self._averaging(program), *callbacks],
+            [*self._averaging(program, _CompiledSwaps(program)), *callbacks],
             model=self.model,
             epochs=len(program.epoch_lengths),
             steps=program.batches,
         )
         self.model.stop_training = False
         hooks.on_train_begin()
-        for epoch, train in enumerate(program.epochs(seed)):
+        epochs = program.split.epochs(program.seed)
+        for epoch, length in enumerate(program.epoch_lengths):
             hooks.on_epoch_begin(epoch)
-            logs = train()
+            logs = program.train_epoch(epochs, length)
             if watched:
                 hooks.on_test_begin()
                 scores = self.evaluate(watched, program.evaluation_batch_size)
@@ -199,10 +183,8 @@ class _CompiledSwaps(AveragedWeights):
 
     def __init__(self, program: EpochProgram) -> None:
         super().__init__()
-        self._move = (
-            program.swap_weights if any(x.keeps_average for x in within(program.inner)) else None
-        )
+        self._program = program
 
     def swap(self, averaged: bool) -> None:
-        if self._move:
-            self._move(averaged)
+        if any(x.keeps_average for x in within(self._program.inner)):
+            self._program.swap_weights(averaged)

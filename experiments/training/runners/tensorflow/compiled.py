@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -14,10 +14,9 @@ from kopt.backend.keras_internals import all_layers, keras_allows_xla
 from kopt.integration.hooks import refuses_xla
 
 from ....contenders.contender import Contender
-from ....problems.splits import Arrays
-from ....problems.streams import Split, Stream
+from ....problems.streams import Stream
 from ....records import Trial
-from ....seeding import seed_all
+from ...backend.operations import copies, on_device
 from ...shared_model import SharedModel
 from ..program import EpochProgram, Row
 from . import datasets, graphs, loops
@@ -53,30 +52,23 @@ def _runs_once(contender: Contender, trial: Trial) -> bool:
 
 
 class TensorFlowProgram(EpochProgram):
-    """With `is_random`, the model's step draws numbers that were seeded when it was traced."""
-
-    def __init__(
-        self, shared: SharedModel, contender: Contender, trial: Trial, split: Split, is_random: bool
-    ) -> None:
-        super().__init__(shared, contender, trial, split)
-        self._runs_once, self._is_random = _runs_once(contender, trial), is_random
+    def __init__(self, shared: SharedModel, contender: Contender, trial: Trial) -> None:
+        super().__init__(shared, contender, trial)
+        self._runs_once = _runs_once(contender, trial)
         state = [v.value for v in self.optimizer.variables]
         self._assign = tf.function(functools.partial(loops.assign, state), autograph=False)
         self._first_rate = tf.function(functools.partial(self._rate, 0), autograph=False)
         self._swap = tf.function(functools.partial(super().swap_weights), autograph=False)
-        self._sample, size = split.first_batch(), contender.batch_size
+        self._sample, size = self.split.first_batch(), contender.batch_size
         # A full batch is the short one, of any length.
         self._size = 2**30 if isinstance(size, str) else size
         self._constant = functools.cache(tf.constant)
         self._compile()
 
-    def _step(self, batch: Any) -> Any:
-        with self.probe.listening():
-            return loops.counting_losses(self.model.train_step, self.split)(batch)
-
     def _compile(self) -> None:
+        counting = loops.counting_losses(self.model.train_step, self.split)
         # Traced once for any batch length, and called for whole batches and the short one.
-        step = tf.function(self._step, reduce_retracing=True)
+        step = tf.function(self.probe.around(counting), reduce_retracing=True)
         traced = step.get_concrete_function(datasets.signature(self._sample))
         operations = graphs.operations(traced)
         # Streams and uneven splits differ in shape, and XLA would compile for each.
@@ -90,23 +82,20 @@ class TensorFlowProgram(EpochProgram):
     def _warm_up(self, step: Any, how: str) -> None:
         """Compile by running on next to nothing, so that no epoch's time includes it."""
         self.compiled_as = how
-        self._add = tf.function(loops.adding(step), reduce_retracing=True)
+        self._over_stream = loops.over_stream(step)
         if isinstance(self.split, Stream):
             self._train_step_by_step([self._sample])
             return
-        feed = loops.Feed(self.split, self.shared.is_uneven)
 
-        def epoch(order: Any, count: Any, *arrays: Any) -> loops.Logs:
-            before = self._weights()
-            tally = loops.over_arrays(step, feed.nest(arrays), order, self._size, count)
-            return self._report(tally, before)
+        def epoch(order: Any, count: Any, data: Any) -> loops.Logs:
+            before = copies(self.model.trainable_variables)
+            return self._report(loops.over_arrays(step, data, order, self._size, count), before)
 
-        self._epoch = loops.packed(epoch, feed.order, tf.constant(0), *feed.specs, xla=how == "xla")
+        rows = None if self.shared.is_uneven else self.split.examples
+        order, data = tf.TensorSpec([rows], "int32"), datasets.signature(self._sample, rows)
+        self._epoch = loops.packed(epoch, order, tf.constant(0), data, xla=how == "xla")
         batches = min(self.split.examples // self._size, int(how == "graph"))
-        self._train_whole(self.split, tf.range(self.split.examples), batches)
-
-    def _weights(self) -> list[Any]:
-        return [tf.identity(v.value) for v in self.model.trainable_variables]
+        self._train_whole(tf.range(self.split.examples), batches)
 
     def _report(self, tally: Any, before: list[Any]) -> loops.Logs:
         measured = self.measurements(before, self.probe.latest())
@@ -114,17 +103,17 @@ class TensorFlowProgram(EpochProgram):
 
     @functools.cached_property
     def _compiled_report(self) -> Callable[..., Row]:
-        return loops.packed(self._report, tf.zeros(3), self._weights())
+        return loops.packed(self._report, tf.zeros(3), copies(self.model.trainable_variables))
 
     def _train_step_by_step(self, batches: Any) -> Row:
-        before = self._weights()
-        return self._compiled_report(loops.over_stream(self._add, batches), before)
+        before = copies(self.model.trainable_variables)
+        return self._compiled_report(self._over_stream(batches), before)
 
-    def _train_whole(self, split: Arrays, order: Any, whole_batches: int) -> Row:
-        return self._epoch(tf.constant(order), self._constant(whole_batches), *loops.tensors(split))
+    def _train_whole(self, order: Any, whole_batches: int) -> Row:
+        return self._epoch(tf.constant(order), self._constant(whole_batches), on_device(self.split))
 
     def reuse_for(self, contender: Contender, trial: Trial) -> bool:
-        is_single_use = self._runs_once or _runs_once(contender, trial) or self._is_random
+        is_single_use = self._runs_once or _runs_once(contender, trial)
         return not is_single_use and super().reuse_for(contender, trial)
 
     def _reset(self) -> None:
@@ -143,9 +132,4 @@ class TensorFlowProgram(EpochProgram):
             # Compiling for a last epoch that is cut short wouldn't pay.
             rows = np.reshape(batches, (-1, self._size))
             return self._train_step_by_step(map(self.split.rows, rows))
-        return self._train_whole(self.split, batches, self.split.examples // self._size)
-
-    def epochs(self, seed: int) -> Iterator[Callable[[], Row]]:
-        if self._is_random:
-            seed_all(seed)
-        return super().epochs(seed)
+        return self._train_whole(batches, self.split.examples // self._size)

@@ -7,8 +7,8 @@ import tensorflow as tf
 from ....problems.splits import Arrays, as_fit_gives
 
 
-def signature(batch: Any) -> Any:
-    """A batch's types, with any number of examples."""
+def signature(batch: Any, examples: int | None = None) -> Any:
+    """A batch's types, by default with any number of examples."""
 
     def spec(x: Any) -> Any:
         if x is None:
@@ -16,7 +16,7 @@ def signature(batch: Any) -> Any:
         x = x if tf.is_tensor(x) or hasattr(x, "values") else tf.convert_to_tensor(x)
         found = tf.type_spec_from_value(x)
         is_dense = isinstance(found, tf.TensorSpec)
-        return tf.TensorSpec([None, *x.shape[1:]], x.dtype) if is_dense else found
+        return tf.TensorSpec([examples, *x.shape[1:]], x.dtype) if is_dense else found
 
     return tf.nest.map_structure(spec, batch)
 

@@ -1,15 +1,15 @@
 """A pass over a split, one call of a model's own step for each batch."""
 
-import weakref
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from ....problems.splits import Arrays, as_fit_gives
+from ....problems.splits import as_fit_gives, leaves
 from ....problems.streams import Split, Stream
-from ...metrics import scalars
+from ...metrics import after_pass
 from ..recorder import check_reports_loss
 
 Logs = dict[str, Any]
@@ -22,8 +22,7 @@ def counting_losses(step: Callable[[Any], Logs], split: Split) -> Callable[[Any]
         logs = step(batch if isinstance(split, Stream) else as_fit_gives(batch))
         check_reports_loss(logs)
         loss = tf.reduce_mean(tf.cast(logs["loss"], "float32"))
-        first = next(x for x in tf.nest.flatten(batch) if x is not None)
-        examples = tf.cast(tf.shape(first)[0], "float32")
+        examples = tf.cast(tf.shape(leaves(batch)[0])[0], "float32")
         return tf.stack([loss * examples, examples, loss])
 
     return run
@@ -55,42 +54,10 @@ def over_arrays(step: Callable[[Any], Any], data: Any, order: Any, size: int, wh
     return run(rest, tally) if length % size else tally
 
 
-class Feed:
-    """Arrays as the flat arguments of a compiled function, which then serves every split like them.
-
-    With `any_length`, it serves splits of other lengths too, but XLA would compile for each.
-    """
-
-    def __init__(self, split: Arrays, any_length: bool) -> None:
-        self._layout, rows = split.first_batch(), None if any_length else split.examples
-        self.specs = [tf.TensorSpec([rows, *x.shape[1:]], x.dtype) for x in tensors(split)]
-        self.order = tf.TensorSpec([rows], "int32")
-
-    def nest(self, arrays: Iterable[Any]) -> Any:
-        remaining = iter(arrays)
-        return tf.nest.map_structure(lambda x: x if x is None else next(remaining), self._layout)
-
-
-_TENSORS: "weakref.WeakKeyDictionary[Any, list[Any]]" = weakref.WeakKeyDictionary()
-
-
-def tensors(split: Arrays) -> list[Any]:
-    if split not in _TENSORS:
-        _TENSORS[split] = [
-            tf.convert_to_tensor(x) for x in tf.nest.flatten(split.data) if x is not None
-        ]
-    return _TENSORS[split]
-
-
-def over_stream(step: Callable[[Any, Any], Any], batches: Iterable[Any]) -> Any:
-    tally = tf.zeros(3)
-    for batch in batches:
-        tally = step(tally, batch)
-    return tally
-
-
-def adding(step: Callable[[Any], Any]) -> Callable[[Any, Any], Any]:
-    return lambda tally, batch: _add(tally, step(batch))
+def over_stream(step: Callable[[Any], Any]) -> Callable[[Iterable[Any]], Any]:
+    """A function that runs the step on each of some batches, and returns their tally."""
+    add = tf.function(lambda tally, batch: _add(tally, step(batch)), reduce_retracing=True)
+    return lambda batches: functools.reduce(add, batches, tf.zeros(3))
 
 
 def packed(
@@ -117,9 +84,6 @@ def assign(variables: list[Any], values: list[Any]) -> None:
 def finish(model: keras.Model, tally: Any) -> Logs:
     """The pass's loss and scalar metrics. The metrics are left reset for the next pass."""
     # A result may be one of its metric's variables, so it must be read before the reset.
-    results = {name: tf.reshape(x, ()) for name, x in scalars(model.get_metrics_result()).items()}
+    logs = after_pass(model, tally[0] / tally[1], tally[2])
     model.reset_metrics()
-    # Keras's own steps report the running mean. A custom one may report each batch's loss.
-    is_running_mean = tf.equal(tf.cast(results.get("loss", float("nan")), "float32"), tally[2])
-    results["loss"] = tf.where(is_running_mean, tally[2], tally[0] / tally[1])
-    return results
+    return logs

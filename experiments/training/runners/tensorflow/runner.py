@@ -8,26 +8,27 @@ from typing import Any
 import tensorflow as tf
 
 from ....contenders.contender import Contender
+from ....problems.splits import leaves
 from ....problems.streams import Split, Stream
 from ....records import Trial, digest
 from ....seeding import seed_all
 from ...backend import operations
 from ...shared_model import SharedModel, StandInOptimizer
-from ..program import EpochProgram
+from ..program import EpochProgram, Program
 from ..runner import EpochRunner
 from . import datasets, graphs, loops
 from .compiled import SEEDED_WHEN_TRACED, TensorFlowProgram, suits_xla
 
 
 class TensorFlowRunner(EpochRunner):
-    name = "tensorflow"
+    name, program_kind = "tensorflow", TensorFlowProgram
 
     def __init__(self, shared: SharedModel) -> None:
         super().__init__(shared)
         self._signature = datasets.signature(shared.problem.train.first_batch())
         self._traced = self._trace()
         operations = set.union(*map(graphs.operations, self._traced))
-        self._is_random = any(op.startswith(SEEDED_WHEN_TRACED) for op in operations)
+        self.is_random = any(op.startswith(SEEDED_WHEN_TRACED) for op in operations)
         self._suits_xla = suits_xla(self.model, operations) and not isinstance(
             shared.problem.train, Stream
         )
@@ -49,7 +50,6 @@ class TensorFlowRunner(EpochRunner):
         return [*traced, finish.get_concrete_function(tf.TensorSpec([3]))]
 
     def _hash_steps(self) -> str | None:
-        self.model.reset_metrics()
         steps = [graphs.fingerprint(step, self.model.variables) for step in self._traced]
         return None if None in steps else digest(steps)
 
@@ -62,11 +62,11 @@ class TensorFlowRunner(EpochRunner):
         traced = tf.function(run).get_concrete_function(self._signature)
         return graphs.fingerprint(traced, self.model.variables)
 
-    def _compile(self, contender: Contender, trial: Trial, split: Split) -> TensorFlowProgram:
+    def _compile(self, contender: Contender, trial: Trial) -> Program:
         seed_all(trial.seed)
         # Inside one XLA loop, a variable has no price that packing would save.
         with operations.unpacked() if self._suits_xla else contextlib.nullcontext():
-            return TensorFlowProgram(self.shared, contender, trial, split, self._is_random)
+            return super()._compile(contender, trial)
 
     def _assign(self, values: list[Any]) -> None:
         loops.assign([v.value for v in self.variables], values)
@@ -79,24 +79,18 @@ class TensorFlowRunner(EpochRunner):
         step = loops.counting_losses(self.model.test_step, split)
         finish = functools.partial(loops.finish, self.model)
         if isinstance(split, Stream):
-            add = tf.function(loops.adding(step), reduce_retracing=True)
-            report = loops.packed(finish, tf.zeros(3))
-            return lambda split: report(loops.over_stream(add, split.one_pass(split.open())))
-        feed = loops.Feed(split, self.shared.is_uneven)
-        is_traced = datasets.signature(split.first_batch()) == self._signature
+            tally, report = loops.over_stream(step), loops.packed(finish, tf.zeros(3))
+            return lambda split: report(tally(split.one_pass(split.open())))
+        sample, rows = split.first_batch(), None if self.shared.is_uneven else split.examples
+        is_traced = datasets.signature(sample) == self._signature
         step = self._traced[1] if is_traced else tf.function(step)
-        is_one_batch = split.examples <= size and not self.shared.is_uneven
 
-        def evaluate(*arrays: Any) -> loops.Logs:
-            if is_one_batch:
-                return finish(step(feed.nest(arrays)))
-            length = arrays[0].shape[0] or tf.shape(arrays[0])[0]
-            return finish(
-                loops.over_arrays(step, feed.nest(arrays), tf.range(length), size, length // size)
-            )
+        def evaluate(data: Any) -> loops.Logs:
+            length = rows or tf.shape(leaves(data)[0])[0]
+            return finish(loops.over_arrays(step, data, tf.range(length), size, length // size))
 
-        compiled = loops.packed(evaluate, *feed.specs)
-        return lambda split: compiled(*loops.tensors(split))
+        compiled = loops.packed(evaluate, datasets.signature(sample, rows))
+        return lambda split: compiled(operations.on_device(split))
 
     def evaluate(self, split: Split, batch_size: int) -> dict[str, float]:
         length = self.shared.is_uneven or split.examples
