@@ -30,15 +30,18 @@ def write(path: Path, rows: int) -> None:
 
 
 def read(path: Path) -> None:
+    from kopt.experiments.tables import table
     from kopt.experiments.tables.options import Options
     from kopt.experiments.tables.problem import TableProblem
 
-    size, before, start = path.stat().st_size, psutil.Process().memory_info().rss, time.monotonic()
-    problem = TableProblem(path, Options(target="y"))
-    for stage in ("read", "read, split and encoded"):
-        examples = (
-            problem.train.examples if "encoded" in stage else len(problem.table.target.values)
-        )
+    size, before = path.stat().st_size, psutil.Process().memory_info().rss
+    stages = {
+        "read": lambda options: len(table.load(path, options).target.values),
+        "read, split and encoded": lambda options: TableProblem(path, options).train.examples,
+    }
+    for stage, run in stages.items():
+        start = time.monotonic()
+        examples = run(Options(target="y"))
         added = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
         print(
             f"{size / 1e6:,.0f} MB {stage} ({examples:,} rows): {time.monotonic() - start:.0f} s, "

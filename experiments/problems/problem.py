@@ -1,7 +1,6 @@
 """What is compared on: a model, its loss, and three splits of data."""
 
 import copy
-import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -96,26 +95,7 @@ class Problem:
         if not self.pool:
             held_out = None if validation is None else _split(validation, "validation")
             self._plan_splits(_split(train, "train"), held_out, groups)
-
-    @functools.cached_property
-    def _first(self) -> Splits:
-        return self.splits(0)
-
-    @property
-    def train(self) -> Split:
-        return self._first.train
-
-    @property
-    def validation(self) -> Split:
-        return self._first.validation
-
-    @property
-    def test(self) -> Split | None:
-        return self._first.test
-
-    @property
-    def stopping(self) -> Split | None:
-        return self._first.stopping
+        self.train, self.validation, self.test, self.stopping = self.splits(0)
 
     def _weighted(self, train: Split) -> Split:
         return train.weighted(self.class_weight) if self.class_weight else train
@@ -180,7 +160,8 @@ class Problem:
     def on_one_split(self, seed: int = 0) -> "Problem":
         """A copy that gives every seed this replicate's data."""
         fixed = copy.copy(self)
-        fixed._given = fixed._first = self.splits(seed)
+        fixed._given = self.splits(seed)
+        fixed.train, fixed.validation, fixed.test, fixed.stopping = fixed._given
         fixed.pool = fixed.source = None
         fixed.split_seed = seed
         return fixed

@@ -30,6 +30,18 @@ def classes_of(y: Any) -> np.ndarray | None:
     return codes if len(distinct) <= min(_MAX_CLASSES, len(y) / 2) else None
 
 
+def standard_split(classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The training and the validation rows of a built-in data set, with each class in its share.
+
+    They are part of the benchmark, so no library's shuffling, which may change, chooses them.
+    """
+    rng, count = np.random.default_rng([0, 1]), round(HELD_OUT * len(classes))
+    rows = rng.permutation(len(classes))
+    by_class = rows[np.argsort(classes[rows], kind="stable")]
+    validation = by_class[((np.arange(count) + rng.random()) * len(rows) / count).astype(int)]
+    return np.setdiff1d(rows, validation), np.sort(validation)
+
+
 def _group_codes(groups: Any, examples: int) -> np.ndarray:
     groups = np.asarray(groups)
     if groups.shape not in ((examples,), (examples, 1)):

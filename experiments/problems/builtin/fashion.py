@@ -12,7 +12,7 @@ from keras import layers
 from ...errors import KoptError, describe
 from ..models import compiled
 from ..problem import Problem
-from . import standard
+from ..resampling import standard_split
 
 
 def _read_idx(folder: Path, stem: str, axes: int) -> np.ndarray:
@@ -56,7 +56,7 @@ def build(kind: str) -> keras.Model:
 
 def problem(kind: str, data_dir: Path | None = None) -> Problem:
     (x, y), (x_test, y_test) = arrays(data_dir)
-    train, validation = standard.split(y)
+    train, validation = standard_split(y)
     mean, deviation = (np.float32(f(x[train], dtype="float64")) for f in (np.mean, np.std))
 
     def prepare(images: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

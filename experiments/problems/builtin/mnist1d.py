@@ -13,7 +13,7 @@ from ...files import replacing
 from ...seeding import untouched_random_state
 from ..models import compiled
 from ..problem import Problem
-from . import standard
+from ..resampling import standard_split
 
 LENGTH, CLASSES = 40, 10
 
@@ -62,7 +62,7 @@ def build(kind: str) -> keras.Model:
 
 def problem(kind: str) -> Problem:
     data = arrays()
-    train, validation = standard.split(data["y"])
+    train, validation = standard_split(data["y"])
     # The package scales by all 5,000 examples; scale again by the training split alone.
     mean, deviation = data["x"][train].mean(), data["x"][train].std()
     x, x_test = (data["x"] - mean) / deviation, (data["x_test"] - mean) / deviation
