@@ -48,11 +48,11 @@ def _scores(
 
 def score(splits: Splits, classes: int, scale: float) -> dict[str, dict[str, float]]:
     """By model, the one that ignores its inputs first. `scale` restores the target's units."""
-    data = {name: x.data for name, x in splits._asdict().items() if x}
-    x, y = data["train"][0], data["train"][1].ravel()
+    data = {name: (x.data[0], x.data[1].ravel()) for name, x in splits._asdict().items() if x}
+    x, y = data["train"]
     stopping = {}
     if splits.stopping:
-        x_stop, y_stop = data["stopping"][0], data["stopping"][1].ravel()
+        x_stop, y_stop = data["stopping"]
         usable = np.isin(y_stop, y) if classes else slice(None)
         stopping = {"X_val": x_stop[usable], "y_val": y_stop[usable]}
     models, found = _models(classes, bool(stopping)), {}
@@ -63,10 +63,7 @@ def score(splits: Splits, classes: int, scale: float) -> dict[str, dict[str, flo
             model.fit(x, y, **stopping if hasattr(model, "early_stopping") else {})
             found[name] = {
                 f"{prefix}_{metric}": float(value)
-                for prefix, (inputs, targets) in (
-                    ("val", data["validation"]),
-                    ("test", data["test"]),
-                )
-                for metric, value in _scores(model, inputs, targets.ravel(), classes, scale).items()
+                for prefix, part in (("val", "validation"), ("test", "test"))
+                for metric, value in _scores(model, *data[part], classes, scale).items()
             }
     return found

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
+import pandas as pd
+from sklearn.preprocessing import StandardScaler
 
 from ..errors import KoptError
 from .columns import Column, Kind
@@ -48,15 +49,9 @@ class Feature:
     def encode(self, column: Column) -> np.ndarray:
         """A missing number becomes the mean, and a rare or new category sets no input."""
         if self.kind == "categorical":
-            place = {level: i for i, level in enumerate(self.levels)}
-            known = column.keys.get_indexer(list(place))
-            by_code = np.full(len(column.keys) + 1, -1)
-            by_code[known[known >= 0]] = np.flatnonzero(known >= 0)
-            by_code[-1] = place.get("", -1)
-            one_hot = OneHotEncoder(
-                categories=[np.arange(self.width)], handle_unknown="ignore", dtype="float32"
-            )
-            return one_hot.fit_transform(by_code[column.values][:, None]).toarray()
+            # The code of a missing value is -1, so it takes the last of these.
+            places = pd.Index(self.levels, dtype=object).get_indexer([*column.keys, ""])
+            return (places[column.values, None] == np.arange(self.width)).astype("float32")
         values = column.values.astype("float64")[:, None]
         angles = 2 * np.pi * values / np.array(self.periods)
         parts = [np.sin(angles), np.cos(angles)]

@@ -75,7 +75,8 @@ def is_copy(column: Column, target: Column) -> bool:
     return len(pd.unique(pairs)) == len(pd.unique(own)) == len(pd.unique(theirs)) > 1
 
 
-def _row_codes(columns: Iterable[np.ndarray]) -> np.ndarray:
+def row_codes(columns: Iterable[np.ndarray]) -> np.ndarray:
+    """Codes that rows share if these columns can't tell them apart."""
     codes = np.zeros(1, "int64")
     for values in columns:
         own, distinct = pd.factorize(values, use_na_sentinel=False)
@@ -85,11 +86,6 @@ def _row_codes(columns: Iterable[np.ndarray]) -> np.ndarray:
     return codes
 
 
-def copies(features: list[Column]) -> np.ndarray:
-    """Codes that rows share if the model can't tell them apart."""
-    return _row_codes(x.values for x in features)
-
-
 def repeat_by_chance(columns: list[Column]) -> bool:
     """Whether so few values make many rows identical, as shuffling each column would too.
 
@@ -97,10 +93,10 @@ def repeat_by_chance(columns: list[Column]) -> bool:
     combinations that the model is never asked about.
     """
     rng, rows = np.random.default_rng(0), len(columns[0].values)
-    repeats = rows - _row_codes(x.values for x in columns).max() - 1
+    repeats = rows - row_codes(x.values for x in columns).max() - 1
     if repeats < rows / 4:
         return False
-    return rows - _row_codes(rng.permutation(x.values) for x in columns).max() - 1 > 0.9 * repeats
+    return rows - row_codes(rng.permutation(x.values) for x in columns).max() - 1 > 0.9 * repeats
 
 
 def joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:

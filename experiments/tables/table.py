@@ -166,7 +166,7 @@ def _as_feature(column: Column, options: Options) -> Column:
 def _groups(
     group: Column | None, features: list[Column], target: Column, options: Options
 ) -> tuple[np.ndarray | None, list[str]]:
-    notes, codes = [], leaks.copies(features)
+    notes, codes = [], leaks.row_codes(x.values for x in features)
     repeats = len(codes) - codes.max() - 1
     is_chance = repeats and leaks.repeat_by_chance([*features, target])
     if is_chance:
