@@ -79,9 +79,8 @@ def build(name: str, file: Path) -> None:
             training, _ = trainer.runner.start(contender, Trial("race", seed, tuned))
             trainer.runner.load(first)
             trainer.runner.fit(training, None, [])
-            loss = trainer.runner.evaluate(split.validation, problem.evaluation_batch_size("full"))[
-                "loss"
-            ]
+            size = problem.evaluation_batch_size("full")
+            loss = trainer.runner.evaluate(split.validation, size)["loss"]
             is_finite = math.isfinite(loss) and math.isfinite(training.measured["update_norm"])
             found.append(loss if is_finite else math.inf)
         return found
