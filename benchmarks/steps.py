@@ -1,6 +1,6 @@
 """One optimizer step, beside Keras's, Optax's and PyTorch's.
 
-    python benchmarks/steps.py [adam] [twins] [floor] [sparse] [first] [matrix] [state]
+    python benchmarks/steps.py [adam] [twins] [floor] [sparse] [first] [state]
         [--only CLASS ...]
 
 It runs on the backend that KERAS_BACKEND names, and needs neither MLflow nor another backend.
@@ -136,27 +136,6 @@ def first() -> None:
     report("Time to the first Adam step, unequal", {k: summarize(x) for k, x in seconds.items()})
 
 
-def matrix() -> None:
-    def ten(step: Step) -> Step:
-        return lambda: [step() for _ in range(10)]
-
-    shapes = SHAPES["MLP"]
-    rivals = {"kopt": keras_step(kopt.Adam(), shapes)}
-    rivals |= {x: keras_step(getattr(kopt, x)(), shapes) for x in ("Muon", "SOAP", "Shampoo")}
-    if BACKEND == "jax" and has("optax"):
-        rivals["Optax's Muon"] = optax_step("muon", shapes)
-    if BACKEND == "torch" and has("pytorch_optimizer"):
-        import pytorch_optimizer as other
-
-        options = dict.fromkeys(["preconditioning_compute_steps", "start_preconditioning_step"], 10)
-        rivals["pytorch-optimizer's SOAP"] = torch_step(lambda _, w: other.SOAP(w), shapes)
-        rivals["its ScalableShampoo"] = torch_step(
-            lambda _, w: other.ScalableShampoo(w, block_size=256, **options), shapes
-        )
-    found = race({name: ten(step) for name, step in rivals.items()}, 5)
-    report("Ten steps with one refresh on the MLP, beside kopt's Adam", found)
-
-
 def state() -> None:
     for jit_compile in [False, True] if BACKEND == "torch" else [False]:
         rivals = {
@@ -167,7 +146,7 @@ def state() -> None:
 
 
 if __name__ == "__main__":
-    sections = {x.__name__: x for x in (adam, twins, floor, sparse, first, matrix, state)}
+    sections = {x.__name__: x for x in (adam, twins, floor, sparse, first, state)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", default=list(sections))
     parser.add_argument("--only", nargs="+", default=TWINS, choices=TWINS)

@@ -58,7 +58,9 @@ def report(title: str, timings: Mapping[str, Timing], ours: str = "kopt") -> Non
     """A ratio over 1 means that kopt is faster."""
     print(f"\n{title}")
     for name, timing in timings.items():
-        ratio = "" if name == ours else f"{timing.median / timings[ours].median:6.2f}× kopt's time"
+        ratio = (
+            "" if name == ours else f"{timing.median / timings[ours].median:6.2f}× {ours}'s time"
+        )
         print(f"  {name:<28}{timing!s:<18}{ratio}", flush=True)
 
 

@@ -36,7 +36,7 @@ from .integration.wrappers import LossScaleOptimizer
 from .model.roles import Role, set_role
 from .optimizer import Optimizer
 from .rules import Hyperparameters, State
-from .rules.fields import flag, number, patterns, size
+from .rules.fields import flag, number, patterns, precision, size
 from .settings.groups import Group
 
 _hooks.install()

@@ -12,10 +12,11 @@ from .backend import Tensor, Variable, dtype_of, replicas, sparsity, stepping, s
 from .backend import keras_internals as internals
 from .engine.gradients import all_finite
 from .model.binding import Binding
-from .model.roles import Role
+from .model.roles import Role, as_matrix
 from .model.selection import path_of, pattern_for_path
 from .rules import Hyperparameters, Rule, State, Update
 from .rules.fields import Field, Values
+from .rules.matrices import Matrix
 from .settings.declaration import COMMON, DESCRIPTIONS, Declaration
 from .settings.rate import RATE, Rate
 from .settings.values import Settings
@@ -36,6 +37,9 @@ class Optimizer(keras.optimizers.Optimizer):
             take some rows at a time.
         packable: Whether an elementwise rule also works if `h.t` and `h.learning_rate` differ from
             row to row, which `ops.cond` doesn't. If so, small variables are stepped together.
+        stackable: Whether, for a variable whose plan is a `Matrix`, the rule also works on a stack
+            of such variables along a new first axis. If so, those of one shape are stepped
+            together. A class that overrides the rule must declare this again.
         rests_without_gradient: Whether a zero gradient changes neither weight nor state. If so, a
             sparse gradient costs only its rows.
         applies_weight_decay: Whether the rule uses `h.weight_decay` itself. If not, each step
@@ -48,7 +52,8 @@ class Optimizer(keras.optimizers.Optimizer):
 
     elementwise: ClassVar[bool] = False
     packable: ClassVar[bool] = False
-    # These two may be properties, if they depend on a setting.
+    # These three may be properties, if they depend on a setting.
+    stackable: Any = False
     rests_without_gradient: Any = False
     precise_state: Any = ()
     applies_weight_decay: ClassVar[bool] = False
@@ -61,6 +66,8 @@ class Optimizer(keras.optimizers.Optimizer):
         super().__init_subclass__(**kwargs)
         if "update_step" in vars(cls):
             raise TypeError(f"{cls.__name__} overrides `update_step`; override `rule` instead.")
+        if "stackable" not in vars(cls) and vars(cls).keys() & {"rule", "decay_step", "as_rule"}:
+            cls.stackable = False
         own = {name: x for name, x in vars(cls).items() if isinstance(x, Field)}
         for name in own:
             if name in ("settings", "rate", "state", "binding"):
@@ -159,6 +166,14 @@ class Optimizer(keras.optimizers.Optimizer):
             variables: Some of the model's variables.
         """
         return self.binding.roles(variables)
+
+    def matrices(self, variables: Sequence[Variable]) -> list[Matrix | None]:
+        """Each kernel or table as a `Matrix`, and None for the rest, for `plan` to return.
+
+        Args:
+            variables: Some of the model's variables.
+        """
+        return list(map(as_matrix, variables, self.roles(variables)))
 
     def select_variables(self, field: str, variables: Sequence[Variable]) -> set[int]:
         """The positions of the `variables` that a field of patterns names, for `plan`."""

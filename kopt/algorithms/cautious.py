@@ -6,6 +6,7 @@ from ..backend import Tensor, dtype_of
 from ..optimizer import Optimizer
 from ..rules import Hyperparameters, Rule, State, Update
 from ..rules.fields import flag
+from ..rules.matrices import Matrix
 
 
 def cautious(rule: Rule) -> Rule:
@@ -17,7 +18,9 @@ def cautious(rule: Rule) -> Rule:
     def step(g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
         step, state = rule.step(g, w, state, h)
         agrees = ops.cast(ops.sign(step) * ops.sign(g) > 0, dtype_of(step))
-        return step * agrees / ops.maximum(ops.mean(agrees), 1e-3), state
+        own = h.plan.axes if isinstance(h.plan, Matrix) else None
+        share = ops.mean(agrees, own, keepdims=own is not None)
+        return step * agrees / ops.maximum(share, 1e-3), state
 
     return replace(rule, step=step, elementwise=False)
 

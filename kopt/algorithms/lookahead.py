@@ -64,6 +64,10 @@ class Lookahead(Optimizer):
     def algorithm_name(self) -> str:
         return f"Lookahead({self.optimizer.algorithm_name})"
 
+    @property
+    def stackable(self) -> bool:
+        return self.optimizer.stackable
+
     def as_rule(self) -> Rule:
         return lookahead(decayed(self.optimizer.as_rule()))
 

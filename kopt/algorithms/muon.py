@@ -14,12 +14,10 @@ from ..rules import (
     lerp,
     moments,
     nesterov_average,
-    ratio,
-    wide_norm,
     zeros,
 )
-from ..rules.fields import FRACTION, POSITIVE, Values, flag, number, patterns, size
-from ..rules.matrices import Matrix, transpose
+from ..rules.fields import FRACTION, POSITIVE, Values, flag, number, patterns, precision, size
+from ..rules.matrices import Matrix, orthogonalize
 from ..state.summary import Description
 from .cautious import MomentumMethod
 
@@ -69,6 +67,9 @@ class Muon(MomentumMethod):
     exclude_layers: Sequence[str] = patterns()
     include_layers: Sequence[str] = patterns()
     exclude_embeddings: bool = flag(True)
+    matmul_dtype: str = precision(on_gpu="bfloat16")
+
+    stackable = True
 
     def plan(self, variables: Sequence[Variable]) -> list[Matrix | None]:
         included = self.select_variables("include_layers", variables)
@@ -114,21 +115,13 @@ class Muon(MomentumMethod):
             scale = math.sqrt(max(1, outputs / inputs))
         else:
             scale = h.rms_rate * math.sqrt(max(inputs, outputs))
-        x = h.plan.back(self._orthogonalize(h.plan.of(m_hat), h), w)
-        return h.learning_rate * scale * x, State(m=m)
+        coefficients = [(h.muon_a, h.muon_b, h.muon_c)] * self.ns_steps
+        x = orthogonalize(h.plan.of(m_hat), coefficients, h, h.epsilon)
+        return h.learning_rate * scale * h.plan.back(x, w), State(m=m)
 
     def decay_step(self, w: Tensor, h: Hyperparameters) -> Tensor:
         decay = h.weight_decay if h.plan else h.adam_lr_ratio * h.adam_weight_decay
         return h.learning_rate * decay * w
-
-    def _orthogonalize(self, x: Tensor, h: Hyperparameters) -> Tensor:
-        if x.shape[0] > x.shape[1]:
-            return transpose(self._orthogonalize(transpose(x), h))
-        x = ratio(x, wide_norm(x) + h.epsilon)
-        for _ in range(self.ns_steps):
-            gram = x @ transpose(x)
-            x = h.muon_a * x + (h.muon_b * gram + h.muon_c * (gram @ gram)) @ x
-        return x
 
     def _adamw(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
         new = moments(g, state, h.adam_beta_1, h.adam_beta_2)

@@ -1,13 +1,24 @@
+import functools
 import math
 from collections.abc import Sequence
 
 from keras import ops
 
-from ..backend import Tensor, Variable, arithmetic
-from ..model.roles import as_matrix
-from ..rules import Hyperparameters, State, Update, adam_direction, lerp, moments, ratio, zeros
-from ..rules.fields import FRACTION, POSITIVE, number, size
-from ..rules.matrices import Matrix, gram, transpose, unit_scale
+from ..backend import Tensor, Variable
+from ..rules import (
+    Hyperparameters,
+    State,
+    Update,
+    adam_direction,
+    lerp,
+    moments,
+    norm,
+    ratio,
+    zeros,
+)
+from ..rules.fields import FRACTION, POSITIVE, number, precision, size
+from ..rules.matrices import SIDES, Matrix, gram, squares, when
+from ..rules.roots import inverse_root
 from .cautious import MomentumMethod
 
 
@@ -37,11 +48,13 @@ class Shampoo(MomentumMethod):
     precondition_frequency: int = number(10, "[1, inf)", whole=True)
     block_size: int = size(256)
     max_precondition_dim: int = size(8192)
+    matmul_dtype: str = precision(on_gpu="tensorfloat32")
 
+    stackable = True
     precise_state = ("factor_0", "factor_1", "root_0", "root_1")
 
     def plan(self, variables: Sequence[Variable]) -> list[Matrix | None]:
-        matrices = map(as_matrix, variables, self.roles(variables))
+        matrices = self.matrices(variables)
         return [x if x and min(x.shape) <= self.max_precondition_dim else None for x in matrices]
 
     def _axes(self, h: Hyperparameters) -> list[int]:
@@ -49,22 +62,25 @@ class Shampoo(MomentumMethod):
         return [axis for axis, n in enumerate(sides) if n <= self.max_precondition_dim]
 
     def _split(self, x: Tensor, h: Hyperparameters) -> Tensor:
-        """Equal blocks, padded with zeros: (block rows, block columns, rows, columns)."""
-        sides, longest = h.plan.shape, self.max_precondition_dim
-        counts = [math.ceil(n / self.block_size) if n <= longest else 1 for n in sides]
-        padding = [(0, -n % count) for n, count in zip(sides, counts, strict=True)]
-        x = ops.pad(h.plan.of(x), padding)
-        grid = (counts[0], x.shape[0] // counts[0], counts[1], x.shape[1] // counts[1])
-        return ops.swapaxes(ops.reshape(x, grid), 1, 2)
+        """Equal blocks, padded with zeros: (..., block rows, block columns, rows, columns)."""
+        x, sides, longest = h.plan.of(x), h.plan.shape, self.max_precondition_dim
+        down, across = (math.ceil(n / self.block_size) if n <= longest else 1 for n in sides)
+        padding = [(0, -sides[0] % down), (0, -sides[1] % across)]
+        if any(after for _, after in padding):
+            x = ops.pad(x, [(0, 0)] * (len(x.shape) - 2) + padding)
+        *stack, rows, columns = x.shape
+        grid = (*stack, down, rows // down, across, columns // across)
+        return ops.swapaxes(ops.reshape(x, grid), -3, -2)
 
     def _join(self, blocks: Tensor, h: Hyperparameters) -> Tensor:
-        x = ops.reshape(ops.swapaxes(blocks, 1, 2), (blocks.shape[0] * blocks.shape[2], -1))
-        return x[: h.plan.shape[0], : h.plan.shape[1]]
+        *stack, down, across, rows, columns = blocks.shape
+        x = ops.reshape(ops.swapaxes(blocks, -3, -2), (*stack, down * rows, across * columns))
+        return x[..., : h.plan.shape[0], : h.plan.shape[1]]
 
     def init(self, w: Tensor, h: Hyperparameters) -> State:
         state = zeros(w, "m", "v")
         for axis in self._axes(h):
-            state |= zeros(gram(self._split(w, h), axis), f"factor_{axis}", f"root_{axis}")
+            state |= zeros(squares(self._split(w, h), axis), f"factor_{axis}", f"root_{axis}")
         return state
 
     def rule(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
@@ -73,28 +89,14 @@ class Shampoo(MomentumMethod):
         if h.plan is None:
             return h.learning_rate * adam, new
         g, d, adam = (self._split(x, h) for x in (g, new.m, adam))
-        axes = self._axes(h)
+        axes, is_due = self._axes(h), h.every(h.precondition_frequency)
         for axis in axes:
-            factor = lerp(gram(g, axis), state[f"factor_{axis}"], h.beta_2)
-            root = _refresh(factor, state[f"root_{axis}"], 2 * len(axes), h)
+            factor = lerp(gram(g, axis, h), state[f"factor_{axis}"], h.beta_2)
+            refresh = functools.partial(inverse_root, factor, 2 * len(axes), h.matrix_epsilon)
+            root = when(is_due, refresh, state[f"root_{axis}"])
             new |= {f"factor_{axis}": factor, f"root_{axis}": root}
-            d = arithmetic.matmul(root, d) if axis == 0 else arithmetic.matmul(d, root)
+            d = h.matmul(root, d) if axis == 0 else h.matmul(d, root)
         # The roots are 0 until their first refresh.
-        step = ops.where(_length(d) > 0, d * ratio(_length(adam), _length(d)), adam)
+        length = norm(d, SIDES)
+        step = ops.where(length > 0, d * ratio(norm(adam, SIDES), length), adam)
         return h.learning_rate * h.plan.back(self._join(step, h), w), new
-
-
-def _length(blocks: Tensor) -> Tensor:
-    return ops.sqrt(ops.sum(blocks * blocks, axis=(-2, -1), keepdims=True))
-
-
-def _refresh(factor: Tensor, root: Tensor, degree: int, h: Hyperparameters) -> Tensor:
-    """factor^(-1 / degree), up to a scale that grafting replaces."""
-
-    def inverse_root() -> Tensor:
-        values, vectors = ops.eigh(unit_scale(factor))
-        values = ratio(ops.relu(values), ops.max(values, axis=-1, keepdims=True)) + h.matrix_epsilon
-        powers = ops.exp(-ops.log(values) / degree)
-        return arithmetic.matmul(vectors * ops.expand_dims(powers, -2), transpose(vectors))
-
-    return ops.cond(h.every(h.precondition_frequency), inverse_root, lambda: root)

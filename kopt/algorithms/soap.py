@@ -2,11 +2,20 @@ from collections.abc import Sequence
 
 from keras import ops
 
-from ..backend import Tensor, Variable, arithmetic
-from ..model.roles import as_matrix
+from ..backend import Tensor, Variable, algebra
 from ..rules import Hyperparameters, State, Update, debias, lerp, one_minus_power, over_root, zeros
-from ..rules.fields import FRACTION, number, size
-from ..rules.matrices import Matrix, gram, identity, transpose, unit_scale
+from ..rules.fields import FRACTION, number, precision, size
+from ..rules.matrices import (
+    Matrix,
+    choose,
+    gram,
+    identity,
+    reorder,
+    squares,
+    transpose,
+    unit_scale,
+    when,
+)
 from .cautious import MomentumMethod
 
 
@@ -32,11 +41,13 @@ class SOAP(MomentumMethod):
     epsilon: float = number(1e-8)
     precondition_frequency: int = number(10, "[1, inf)", whole=True)
     max_precondition_dim: int = size(2048)
+    matmul_dtype: str = precision(on_gpu="tensorfloat32")
 
+    stackable = True
     precise_state = ("factor_0", "factor_1", "basis_0", "basis_1")
 
     def plan(self, variables: Sequence[Variable]) -> list[Matrix | None]:
-        return list(map(as_matrix, variables, self.roles(variables)))
+        return self.matrices(variables)
 
     def _axes(self, h: Hyperparameters) -> list[int]:
         sides = h.plan.shape if h.plan else ()
@@ -45,30 +56,32 @@ class SOAP(MomentumMethod):
     def init(self, w: Tensor, h: Hyperparameters) -> State:
         state = zeros(h.plan.of(w) if h.plan else w, "m", "v")
         for axis in self._axes(h):
-            state[f"basis_{axis}"] = identity(h.plan.shape[axis], w)
-            state[f"factor_{axis}"] = ops.zeros_like(state[f"basis_{axis}"])
+            empty = squares(state.m, axis)
+            state[f"basis_{axis}"] = empty + identity(h.plan.shape[axis], w)
+            state[f"factor_{axis}"] = empty
         return state
 
     def rule(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
         g = h.plan.of(g) if h.plan else g
         bases = {axis: state[f"basis_{axis}"] for axis in self._axes(h)}
-        counted, k = ops.where(h.t > 1, g, ops.zeros_like(g)), ops.maximum(h.t - 1, 1.0)
+        counted, k = choose(h.t > 1, g, ops.zeros_like(g)), ops.maximum(h.t - 1, 1.0)
         m = lerp(counted, state.m, h.beta_1)
-        v = lerp(ops.square(_rotate(counted, bases)), state.v, h.beta_2)
-        scaled = over_root(_rotate(m, bases), v, h.epsilon)
-        step = _rotate(scaled, {axis: transpose(q) for axis, q in bases.items()})
+        v = lerp(ops.square(_rotate(counted, bases, h)), state.v, h.beta_2)
+        scaled = over_root(_rotate(m, bases, h), v, h.epsilon)
+        step = _rotate(scaled, {axis: transpose(q) for axis, q in bases.items()}, h)
         rate = debias(h.learning_rate * ops.sqrt(one_minus_power(h.beta_2, k)), h.beta_1, k)
 
         new = State(m=m)
         for axis, basis in bases.items():
-            factor = new[f"factor_{axis}"] = lerp(gram(g, axis), state[f"factor_{axis}"], h.beta_2)
-            new[f"basis_{axis}"], v = _refresh(factor, basis, v, axis, h)
+            factor = lerp(gram(g, axis, h), state[f"factor_{axis}"], h.beta_2)
+            basis, v = _refresh(factor, basis, v, axis, h)
+            new |= {f"factor_{axis}": factor, f"basis_{axis}": basis}
         return rate * (h.plan.back(step, w) if h.plan else step), State(new, v=v)
 
 
-def _rotate(x: Tensor, bases: dict[int, Tensor]) -> Tensor:
+def _rotate(x: Tensor, bases: dict[int, Tensor], h: Hyperparameters) -> Tensor:
     for axis, basis in bases.items():
-        x = arithmetic.matmul(transpose(basis), x) if axis == 0 else arithmetic.matmul(x, basis)
+        x = h.matmul(transpose(basis), x) if axis == 0 else h.matmul(x, basis)
     return x
 
 
@@ -77,13 +90,15 @@ def _refresh(
 ) -> tuple[Tensor, Tensor]:
     """The basis, largest eigenvalue first, and v in the same order."""
 
-    def start() -> tuple[Tensor, Tensor]:
-        return ops.flip(ops.eigh(unit_scale(factor))[1], axis=1), v
+    def start() -> Tensor:
+        return ops.flip(algebra.eigenvectors(unit_scale(factor)), axis=-1)
 
     def iterate() -> tuple[Tensor, Tensor]:
-        product = arithmetic.matmul(unit_scale(factor), basis)
-        order = ops.argsort(-ops.sum(basis * product, axis=0))
-        return ops.qr(ops.take(product, order, axis=1))[0], ops.take(v, order, axis=axis)
+        product = algebra.matmul(unit_scale(factor), basis)
+        order = ops.argsort(-ops.sum(basis * product, axis=-2))
+        new = algebra.orthonormal(reorder(product, order, 1), near=reorder(basis, order, 1))
+        return new, reorder(v, order, axis)
 
-    is_due = h.every(h.precondition_frequency, after=1)
-    return ops.cond(is_due, lambda: ops.cond(h.t > 1, iterate, start), lambda: (basis, v))
+    is_due = h.every(h.precondition_frequency, after=1) & (h.t > 1)
+    basis, v = when(is_due, iterate, (basis, v))
+    return when(h.t < 2, start, basis), v

@@ -31,6 +31,11 @@ def working_dtype(x: Tensor) -> str:
     return "float64" if dtype_of(x) == "float64" else "float32"
 
 
+def layout_of(variable: Variable) -> Any:
+    """How a `keras.distribution` has laid it out over devices, if at all."""
+    return getattr(variable, "_layout", None)
+
+
 def map_tree(function: Function, tree: Any, *others: Any) -> Any:
     """Over nested lists and dicts. `keras.tree` takes several times as long."""
     if isinstance(tree, dict):
@@ -52,6 +57,16 @@ class Rows:
     indices: Tensor
     values: Tensor
     slots: Tensor | None = None
+
+
+class Precision(NamedTuple):
+    """What the factors of a matrix product are rounded to, on each kind of device."""
+
+    on_cpu: str = "float32"
+    on_gpu: str = "float32"
+
+
+FULL = Precision()
 
 
 class Graph(NamedTuple):
@@ -76,12 +91,15 @@ class Arithmetic:
     def gather(self, vector: Tensor, indices: Tensor) -> Tensor:
         return vector[indices]
 
-    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        """At full precision. A GPU's ten-bit products would swamp small eigenvalues."""
-        return a @ b
+    def unstack(self, x: Tensor) -> Sequence[Tensor]:
+        return ops.unstack(x)
 
     def bitcast(self, x: Tensor, dtype: str) -> Tensor:
         return ops.view(x, dtype)
+
+    def integer_dtype(self) -> str:
+        """The one in which to work on the bits of a float32."""
+        return "int32"
 
     def shift(self, x: Tensor, places: int) -> Tensor:
         """Shift an integer's bits to the left, or to the right if `places` is negative."""
@@ -107,6 +125,34 @@ class Arithmetic:
 
     def unpack(self, matrix: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
         raise NotImplementedError
+
+
+class Algebra:
+    """Products and factorizations of the matrices in a tensor's last two axes."""
+
+    def matmul(self, a: Tensor, b: Tensor, precision: Precision = FULL) -> Tensor:
+        """The result has the dtype of `a`."""
+        return a @ b
+
+    def narrowed(self, x: Tensor, precision: Precision) -> Tensor:
+        """For a chain of products: x in their dtype, if no compiler drops the casts in between."""
+        return x
+
+    def take(self, x: Tensor, order: Tensor, axis: int) -> Tensor:
+        """Each matrix's rows, for an axis of -2, or its columns, in an order of its own."""
+        return ops.take_along_axis(x, ops.expand_dims(order, -3 - axis), axis)
+
+    def factorize(self, x: Tensor, by_lapack: Function, by_products: Function) -> Tensor:
+        """Call the faster one on x. Only LAPACK is quick at factorizing many small matrices."""
+        return by_lapack(x)
+
+    def eigenvectors(self, x: Tensor) -> Tensor:
+        """Of symmetric matrices, as columns, with the smallest eigenvalue first."""
+        return ops.eigh(x)[1]
+
+    def orthonormal(self, x: Tensor, near: Tensor) -> Tensor:
+        """The Q of x = Q R. Where x lacks a direction, the basis `near` may supply it."""
+        return ops.qr(x)[0]
 
 
 class Storage:
@@ -146,6 +192,10 @@ class Storage:
             return value
         target.assign(value)
         return None
+
+    def assign_all(self, variables: Sequence[Variable], values: Sequence[Tensor]) -> None:
+        for variable, value in zip(variables, values, strict=True):
+            self.assign(self.handle(variable), value)
 
     def add_to(self, variable: Variable, amount: Tensor) -> None:
         self.assign(variable, self.read(variable) + amount)
@@ -233,6 +283,29 @@ class Replicas:
         update(*args)
 
 
+class Sharding:
+    """How a stack of weights lies on the mesh of a `keras.distribution`, which only JAX allows."""
+
+    def can_stack(self, weight: Variable) -> bool:
+        return layout_of(weight) is None
+
+    def divisions(self, weight: Variable) -> int:
+        """Among how many devices a stack of such weights is divided."""
+        return 1
+
+    def stack_layout(self, weight: Variable, shape: Shape) -> Any:
+        """The layout for a tensor of this shape, which has a part for each weight of a stack."""
+        return None
+
+    def divide(self, stack: Tensor, weight: Variable) -> Tensor:
+        """Give a stack of such weights its layout."""
+        return stack
+
+    def collect(self, stack: Tensor, weight: Variable) -> Tensor:
+        """Lay it out so that each of its parts lies as the weight does."""
+        return stack
+
+
 class Tracing:
     """Looking into a model: its forward pass, and the backend's own modules in it."""
 
@@ -257,7 +330,7 @@ class Tracing:
         return contextlib.nullcontext()
 
 
-class Adapter(Arithmetic, Stepping, Sparsity, Replicas, Tracing):
+class Adapter(Arithmetic, Algebra, Stepping, Sparsity, Replicas, Sharding, Tracing):
     """As it is, this serves backends that only load and run models, such as NumPy."""
 
 

@@ -7,8 +7,10 @@ import jax
 import keras
 import numpy as np
 from jax import numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
 
-from .base import Adapter, Function, Graph, Scope, Shape, Tensor, Tensors, Variable
+from .base import Adapter, Function, Graph, Scope, Shape, Tensor, Tensors, Variable, layout_of
+from .jax_algebra import JaxAlgebra
 
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 _LOOPS = ("scan", "while", "cond")
@@ -42,8 +44,19 @@ def _unpack(matrix: Tensor, shapes: tuple[Shape, ...]) -> list[Tensor]:
     return [rows.ravel()[:size].reshape(shape) for rows, size, shape in parts]
 
 
-class Jax(Adapter):
+def _sharding(weight: Variable) -> NamedSharding | None:
+    layout = layout_of(weight)
+    return getattr(layout, "backend_layout", layout)
+
+
+class Jax(JaxAlgebra, Adapter):
     compiles = packs = True
+
+    def stack(self, tensors: Sequence[Tensor]) -> Tensor:
+        return jax.jit(jnp.stack)(list(tensors))
+
+    def unstack(self, x: Tensor) -> Sequence[Tensor]:
+        return jnp.unstack(x)
 
     def pack(self, tensors: Sequence[Tensor], width: int) -> Tensor:
         return _pack(list(tensors), width)
@@ -76,6 +89,32 @@ class Jax(Adapter):
 
     def eagerly(self) -> Scope:
         return jax.ensure_compile_time_eval()
+
+    def can_stack(self, weight: Variable) -> bool:
+        return True
+
+    def divisions(self, weight: Variable) -> int:
+        layout = _sharding(weight)
+        # State that is spread over several hosts couldn't be saved by one of them.
+        is_whole = layout is not None and layout.is_fully_replicated and layout.is_fully_addressable
+        return layout.mesh.size if is_whole else 1
+
+    def stack_layout(self, weight: Variable, shape: Shape) -> Any:
+        if (layout := _sharding(weight)) is None:
+            return None
+        if self.divisions(weight) > 1:
+            return NamedSharding(layout.mesh, PartitionSpec(layout.mesh.axis_names))
+        own = layout.spec if shape[1:] == tuple(weight.shape) else ()
+        return NamedSharding(layout.mesh, PartitionSpec(None, *own))
+
+    def divide(self, stack: Tensor, weight: Variable) -> Tensor:
+        layout = self.stack_layout(weight, stack.shape)
+        return stack if layout is None else jax.lax.with_sharding_constraint(stack, layout)
+
+    def collect(self, stack: Tensor, weight: Variable) -> Tensor:
+        if self.divisions(weight) == 1:
+            return stack
+        return jax.lax.with_sharding_constraint(self.divide(stack, weight), _sharding(weight))
 
     def trace(self, function: Function, weights: list[Variable], data: list[Tensor]) -> Graph:
         specs = [[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in xs] for xs in (weights, data)]

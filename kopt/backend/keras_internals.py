@@ -40,13 +40,10 @@ class _SettingsVariable(keras.Variable):
 
 
 def new_variable(
-    name: str, value: Tensor, like: Variable = None, kind: type = _StateVariable
+    name: str, value: Tensor, layout: Any = None, kind: type = _StateVariable
 ) -> Variable:
-    """An optimizer's variable, sharded like its weight, or replicated if it has another shape."""
-    layout = None
-    if like is not None and tuple(like.shape) == tuple(value.shape):
-        layout = getattr(like, "_layout", None)
-    elif distribution := keras.distribution.distribution():
+    """An optimizer's variable. Without a layout, each device of a mesh has all of it."""
+    if layout is None and (distribution := keras.distribution.distribution()):
         # Without a layout, it would take the layout of any pattern that matches its weight's name.
         layout = keras.distribution.TensorLayout(
             [None] * len(value.shape), distribution.device_mesh
@@ -62,11 +59,6 @@ def new_variable(
     )
 
 
-def is_on_mesh(variable: Variable) -> bool:
-    """Whether a `keras.distribution` has laid it out over devices."""
-    return getattr(variable, "_layout", None) is not None
-
-
 def settings_variable(name: str, source: Callable[[], Tensor]) -> Variable:
     """JAX hands a step nothing but `optimizer.variables`, so settings must be among the state."""
     variable = new_variable(name, source(), kind=_SettingsVariable)
@@ -79,9 +71,9 @@ def is_stateless() -> bool:
     return global_state.get_global_attribute("stateless_scope") is not None
 
 
-def native_value(variable: Variable) -> Tensor:
+def native_value(x: Variable | Tensor) -> Tensor:
     """The raw tensor, skipping Keras's scope lookup."""
-    return variable._value
+    return getattr(x, "_value", x)
 
 
 def identity(variable: Variable) -> int:

@@ -9,23 +9,13 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops.gen_xla_ops import xla_optimization_barrier
 
 from .base import Adapter, Function, Graph, Rows, Scope, Shape, Tensor, Variable, working_dtype
+from .tensorflow_algebra import TensorFlowAlgebra, has_gpu, is_in_xla
 
 _PRODUCTS = ("MatMul", "Einsum", "Conv", "While", "If", "RNN", "LSTM", "GRU")
 _BY_SHAPE = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 
 
-def _rounds_products() -> bool:
-    has_gpu = bool(tf.config.list_physical_devices("GPU"))
-    return has_gpu and tf.config.experimental.tensor_float_32_execution_enabled()
-
-
-def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The ten bits that TensorFloat-32 keeps of each number, and the rest."""
-    leading = tf.bitcast(tf.bitwise.bitwise_and(tf.bitcast(x, "int32"), -(2**13)), "float32")
-    return leading, x - leading
-
-
-class TensorFlow(Adapter):
+class TensorFlow(TensorFlowAlgebra, Adapter):
     compiles = packs = True
 
     def is_variable(self, x: object) -> bool:
@@ -84,13 +74,17 @@ class TensorFlow(Adapter):
         return [x if len(shape) == 1 else tf.reshape(x, shape) for x, shape in parts]
 
     def is_in_xla(self) -> bool:
-        return tf.__internal__.get_enclosing_xla_context() is not None
+        return is_in_xla()
 
     def optimization_barrier(self, tensors: list[Tensor]) -> list[Tensor]:
         return list(xla_optimization_barrier(tensors)) if self.is_in_xla() else tensors
 
     def bitcast(self, x: Tensor, dtype: str) -> Tensor:
         return tf.bitcast(x, dtype)
+
+    def integer_dtype(self) -> str:
+        # Outside XLA, TensorFlow would move int32 tensors from the GPU to the host to work on them.
+        return "int64" if has_gpu() and not is_in_xla() else "int32"
 
     def shift(self, x: Tensor, places: int) -> Tensor:
         if places > 0:
@@ -101,15 +95,11 @@ class TensorFlow(Adapter):
         # `ops.stack` converts each tensor anew, which shows in the time to the first step.
         return tf.stack(tensors)
 
+    def unstack(self, x: Tensor) -> Sequence[Tensor]:
+        return tf.unstack(x)
+
     def gather(self, vector: Tensor, indices: Tensor) -> Tensor:
         return tf.gather(vector, indices)
-
-    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        """Three rounded products make a precise one (Ootomo and Yokota, 2022)."""
-        if a.dtype != tf.float32 or not _rounds_products():
-            return tf.matmul(a, b)
-        (a_high, a_low), (b_high, b_low) = _halves(a), _halves(b)
-        return tf.matmul(a_high, b_high) + (tf.matmul(a_high, b_low) + tf.matmul(a_low, b_high))
 
     def in_place(self, function: Function, fuse: bool = True) -> Function:
         """TensorFlow only updates memory in place if the assignments are inside the XLA function.

@@ -1,24 +1,34 @@
 """Buckets: the variables that a rule sees as one tensor, with their state.
 
 On TensorFlow and JAX, each variable that a step touches has a fixed overhead. So there, the small
-variables of a `packable` rule form a `Pack`. Every other variable is a `Single`.
+variables of a `packable` rule form a `Pack`. On every backend, a `stackable` rule's matrices of
+one shape form a `Stack`, whose products are batched. Any other variable is a `Single`.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypedDict
 
 import numpy as np
 from keras import ops
 
-from ..backend import Rows, Tensor, Tensors, Variable, arithmetic, dtype_of, storage, working_dtype
-from ..backend.keras_internals import is_on_mesh
+from ..backend import (
+    Rows,
+    Shape,
+    Tensor,
+    Tensors,
+    Variable,
+    arithmetic,
+    dtype_of,
+    sharding,
+    storage,
+    working_dtype,
+)
+from ..backend.base import layout_of
 from ..settings.values import Membership
 
 SMALL = 2**14
-PACK_FROM = 3
 WIDTH = 64
 WEIGHTS, MASTER = "_weights", "master"
 
@@ -31,7 +41,7 @@ Flags: TypeAlias = dict[int, Tensor]
 class Given(TypedDict, total=False):
     """What a kernel gets for one bucket, besides its weights and state."""
 
-    g: Tensor
+    g: Tensor  # Until `inputs` joins them, a list with each member's.
     active: Tensor  # Where the step counts. Absent if it does everywhere.
     members: Tensor  # Each row's position. As a tensor, it lets equal buckets share compiled code.
     filled: Tensor  # How many weights each row of a pack holds before its padding.
@@ -54,6 +64,7 @@ class Traits:
     groups: Membership = ()
     from_weights: tuple[str, ...] = ()
     rounded: tuple[str, ...] = ()
+    is_stack: bool = False
 
 
 class _Bucket:
@@ -67,6 +78,13 @@ class _Bucket:
         self.device = storage.device_of(weights[0])
         self.state: dict[str, Variable] = {}
         self.scalars: set[str] = set()
+
+    def layout(self, shape: Shape) -> Any:
+        """On a mesh, state that has the shape of its weight is sharded like that."""
+        return layout_of(self.weights[0]) if shape == self.shape else None
+
+    def inputs(self, given: Given) -> Given:
+        return given | self.constants
 
 
 class Single(_Bucket):
@@ -104,56 +122,53 @@ class Single(_Bucket):
         """`stepping.in_place` has assigned everything."""
 
 
-class Pack(_Bucket):
-    """Small variables as one matrix, in which each takes up whole rows."""
+class _Joined(_Bucket):
+    """Several variables as one tensor, in which `owners` says whose each row is.
 
-    is_small = True
+    The state stays joined. The weights and gradients are joined at each step.
+    """
 
-    def __init__(self, positions: list[int], weights: list[Variable], traits: Traits) -> None:
-        super().__init__(positions, weights, traits)
-        self._shapes = [tuple(w.shape) for w in weights]
-        sizes = [math.prod(shape) for shape in self._shapes]
-        self._rows = [math.ceil(size / WIDTH) for size in sizes]
-        self.shape = (sum(self._rows), WIDTH)
-        self.constants = {"members": self._column(positions, "int32")}
-        if any(size % WIDTH for size in sizes):
-            counts = [np.minimum(size - np.arange(0, size, WIDTH), WIDTH) for size in sizes]
-            filled = np.concatenate(counts)[:, None]
-            self.constants["filled"] = ops.convert_to_tensor(filled, "int32")
+    def _divide(self, owners: np.ndarray, row: Shape) -> None:
+        self.owners, self.shape = owners, (len(owners), *row)
+        self._shapes = [tuple(w.shape) for w in self.weights]
+        self.constants = {"members": self._column(self.positions, "int32")}
+
+    def _per_row(self, values: Sequence[Any]) -> np.ndarray:
+        return np.asarray(values)[self.owners].reshape(-1, *[1] * (len(self.shape) - 1))
 
     def _column(self, values: Sequence[Any], dtype: str) -> Tensor:
-        return ops.convert_to_tensor(self.join_arrays(values, are_scalars=True), dtype)
+        return ops.convert_to_tensor(self._per_row(values), dtype)
 
     def join(self, tensors: Sequence[Tensor]) -> Tensor:
-        return arithmetic.pack(tensors, WIDTH)
+        raise NotImplementedError
+
+    def split(self, joined: Tensor) -> Sequence[Tensor]:
+        raise NotImplementedError
 
     def join_scalars(self, scalars: Sequence[Tensor]) -> Tensor:
         """From one number for each variable, a column with one for each row."""
         owners = self._column(range(len(scalars)), "int32")
         return arithmetic.gather(arithmetic.stack(scalars), owners)
 
-    def join_arrays(self, arrays: Sequence[Any], are_scalars: bool) -> np.ndarray:
-        if are_scalars:
-            return np.repeat(arrays, self._rows)[:, None]
-        padded = [np.pad(x.ravel(), (0, -x.size % WIDTH)) for x in arrays]
-        return np.concatenate(padded).reshape(self.shape)
-
-    def split_array(self, array: np.ndarray, are_scalars: bool) -> list[np.ndarray]:
-        shapes = [() if are_scalars else shape for shape in self._shapes]
-        parts = zip(np.split(array, np.cumsum(self._rows)[:-1]), shapes, strict=True)
-        return [x.ravel()[: math.prod(shape)].reshape(shape) for x, shape in parts]
-
-    def gradient(self, found: Gradients) -> Tensor | None:
+    def gradient(self, found: Gradients) -> list[Tensor] | None:
         """With zeros for a variable that has none."""
         present = {p: found[p] for p in self.positions if p in found}
         if not present:
             return None
-        dtypes = {dtype_of(g) for g in present.values()}
-        dtype = dtypes.pop() if len(dtypes) == 1 else working_dtype(self.weights[0])
-        pairs = zip(self.positions, self._shapes, strict=True)
-        return self.join(
-            [ops.cast(present[p], dtype) if p in present else ops.zeros(s, dtype) for p, s in pairs]
+        if len(present) == len(self.positions) and len({g.dtype for g in present.values()}) == 1:
+            return list(present.values())
+        dtype, pairs = (
+            working_dtype(self.weights[0]),
+            zip(self.positions, self._shapes, strict=True),
         )
+        return [
+            ops.cast(present[p], dtype) if p in present else ops.zeros(s, dtype) for p, s in pairs
+        ]
+
+    def inputs(self, given: Given) -> Given:
+        """Gradients are joined only now, so that one bucket's copy is alive at a time."""
+        given = given | self.constants
+        return given | {"g": self.join(given["g"])} if "g" in given else given
 
     def gate(self, present: Collection[int], active: Flags) -> Given:
         """Which rows take this step, unless all do."""
@@ -171,30 +186,75 @@ class Pack(_Bucket):
 
     def store(self, result: Tensors) -> None:
         """Write back the weights, since the kernel worked on a copy."""
-        values = arithmetic.unpack(result[WEIGHTS], self._shapes)
-        for weight, value in zip(self.weights, values, strict=True):
-            storage.assign(storage.handle(weight), value)
+        storage.assign_all(self.weights, self.split(result[WEIGHTS]))
 
 
-Bucket: TypeAlias = Single | Pack
+class Pack(_Joined):
+    """Small variables as one matrix, in which each takes up whole rows."""
+
+    is_small = True
+
+    def __init__(self, positions: list[int], weights: list[Variable], traits: Traits) -> None:
+        super().__init__(positions, weights, traits)
+        sizes = [math.prod(w.shape) for w in weights]
+        self._rows = [math.ceil(size / WIDTH) for size in sizes]
+        self._divide(np.repeat(range(len(weights)), self._rows), (WIDTH,))
+        if any(size % WIDTH for size in sizes):
+            counts = [np.minimum(size - np.arange(0, size, WIDTH), WIDTH) for size in sizes]
+            filled = np.concatenate(counts)[:, None]
+            self.constants["filled"] = ops.convert_to_tensor(filled, "int32")
+
+    def join(self, tensors: Sequence[Tensor]) -> Tensor:
+        return arithmetic.pack(tensors, WIDTH)
+
+    def split(self, joined: Tensor) -> Sequence[Tensor]:
+        return arithmetic.unpack(joined, self._shapes)
+
+    def join_arrays(self, arrays: Sequence[Any], are_scalars: bool) -> np.ndarray:
+        if are_scalars:
+            return self._per_row(arrays)
+        padded = [np.pad(x.ravel(), (0, -x.size % WIDTH)) for x in arrays]
+        return np.concatenate(padded).reshape(self.shape)
+
+    def split_array(self, array: np.ndarray, are_scalars: bool) -> list[np.ndarray]:
+        shapes = [() if are_scalars else shape for shape in self._shapes]
+        parts = zip(np.split(array, np.cumsum(self._rows)[:-1]), shapes, strict=True)
+        return [x.ravel()[: math.prod(shape)].reshape(shape) for x, shape in parts]
 
 
-def form_buckets(
-    variables: Sequence[Variable], all_traits: dict[int, Traits], largest: int, can_pack: bool
-) -> list[Bucket]:
-    """With `can_pack`, variables of up to `largest` weights that are alike form packs."""
-    alike = defaultdict(list)
-    for position, traits in all_traits.items():
-        w = variables[position]
-        fits = traits.plan is None and math.prod(w.shape) <= largest and not is_on_mesh(w)
-        alike[fits, traits, dtype_of(w), storage.device_of(w)].append(position)
-    buckets: list[Bucket] = []
-    for (fits, traits, _, _), positions in alike.items():
-        if can_pack and fits and len(positions) >= PACK_FROM:
-            buckets.append(Pack(positions, [variables[p] for p in positions], traits))
-        else:
-            buckets += [Single(p, variables[p], traits) for p in positions]
-    return buckets
+class Stack(_Joined):
+    """Matrices of one shape along a new first axis.
+
+    Devices that would all step the same matrices divide them instead. The last one is repeated
+    until each device has as many.
+    """
+
+    is_small = False
+
+    def __init__(self, positions: list[int], weights: list[Variable], traits: Traits) -> None:
+        super().__init__(positions, weights, replace(traits, is_stack=True))
+        count = len(weights)
+        padded = count + -count % sharding.divisions(weights[0])
+        self._divide(np.minimum(range(padded), count - 1), tuple(weights[0].shape))
+
+    def layout(self, shape: Shape) -> Any:
+        return sharding.stack_layout(self.weights[0], shape)
+
+    def join(self, tensors: Sequence[Tensor]) -> Tensor:
+        joined = arithmetic.stack([tensors[owner] for owner in self.owners])
+        return sharding.divide(joined, self.weights[0])
+
+    def split(self, joined: Tensor) -> Sequence[Tensor]:
+        return arithmetic.unstack(sharding.collect(joined, self.weights[0]))[: len(self.weights)]
+
+    def join_arrays(self, arrays: Sequence[Any], are_scalars: bool) -> np.ndarray:
+        return self._per_row(arrays) if are_scalars else np.stack([arrays[i] for i in self.owners])
+
+    def split_array(self, array: np.ndarray, are_scalars: bool) -> list[np.ndarray]:
+        return [x.reshape(()) if are_scalars else x for x in array[: len(self.weights)]]
+
+
+Bucket: TypeAlias = Single | Pack | Stack
 
 
 @dataclass(slots=True)
@@ -206,7 +266,7 @@ class Work:
     given: Given
 
     def inputs(self) -> Given:
-        return self.given | self.bucket.constants
+        return self.bucket.inputs(self.given)
 
 
 def holds_weight(filled: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from ..backend import Rows, Tensor, Tensors, sparsity, stepping, storage
 from ..backend.base import Function
 from ..backend.keras_internals import keras_allows_xla
 from ..rules import Step
-from .buckets import WEIGHTS, Work
+from .buckets import WEIGHTS, Single, Work
 from .kernels import Common, Kernels, look_up
 from .memory import Memory
 
@@ -54,7 +54,7 @@ class Dispatcher:
     def descend(self, step: Step, work: list[Work], common: Common) -> None:
         """A device's small variables share a call. A large one has its own, compiled per shape."""
         if self._may_fuse and stepping.can_replay():
-            return self._replay(step, work, common)
+            work = self._replay(step, work, common)
         large, small = [], defaultdict(list)
         for x in work:
             if x.bucket.is_small and x.traits.plan is None:
@@ -77,30 +77,42 @@ class Dispatcher:
             for bucket, result in zip(buckets, results, strict=True):
                 bucket.store(result)
 
-    def _replay(self, step: Step, work: list[Work], common: Common) -> None:
+    def _replay(self, step: Step, work: list[Work], common: Common) -> list[Work]:
+        """A recording takes one count and one depth. Return the stacks that have several."""
         missed, depths = common["missed"].tolist(), self._memory.depths
-        known, batches = self._replays.setdefault(step, {}), defaultdict(list)
+        scalars = {k: x for k, x in common.items() if k in ("numbers", "updates", "rate", "shared")}
+        known, batches, left = self._replays.setdefault(step, {}), defaultdict(list), []
         for x in work:
-            position = x.bucket.positions[0]
+            bucket, position = x.bucket, x.bucket.positions[0]
             replay = known.get(position) or known.setdefault(position, self._recording(step, x))
             x.given["missed"] = missed[position]
             if depths:
                 x.given["depth"] = depths[position]
-            batches[replay].append((x.bucket.weights[0], x.bucket.state, x.given))
-        scalars = {k: x for k, x in common.items() if k in ("numbers", "updates", "rate", "shared")}
+            if type(bucket) is Single:
+                batches[replay].append((bucket.weights[0], bucket.state, x.given))
+            elif _differ(x, missed, depths):
+                left.append(x)
+            else:
+                weights, given = bucket.operands()[WEIGHTS], x.inputs()
+                del given["members"]
+                replay([(weights, bucket.state, given)], scalars)
+                bucket.store({WEIGHTS: weights})
         for replay, batch in batches.items():
             replay(batch, scalars)
+        return left
 
     def _recording(self, step: Step, work: Work) -> Function:
         """Variables that take the same step share its recordings."""
         bucket, traits = work.bucket, work.traits
-        by_rows = self._kernels.rule.elementwise and traits.plan is None and bool(bucket.shape)
+        is_uniform = self._kernels.rule.elementwise and traits.plan is None and bool(bucket.shape)
         w = storage.read(bucket.weights[0])
-        key = (step, traits, w.dtype, w.device, None if by_rows else bucket.shape)
+        key = (step, traits, w.dtype, w.device, None if is_uniform else bucket.shape)
         if key not in self._compiled:
             kernel = functools.partial(self._kernels.descend, step, traits)
-            scalars = bucket.scalars if bucket.shape else set()
-            self._compiled[key] = stepping.replay(kernel, WEIGHTS, scalars, by_rows)
+            scalars = bucket.scalars if bucket.shape and not traits.is_stack else set()
+            self._compiled[key] = stepping.replay(
+                kernel, WEIGHTS, scalars, is_uniform or traits.is_stack
+            )
         return self._compiled[key]
 
     def descend_rows(self, work: Work, rows: Rows, common: Common) -> None:
@@ -112,3 +124,9 @@ class Dispatcher:
             return self._kernels.descend(rule.step, work.traits, old, given | {"g": g}, common)
 
         sparsity.update_rows(descend, operands, rows)
+
+
+def _differ(work: Work, missed: list[int], depths: list[int]) -> bool:
+    """Whether some of a stack's variables take another step than the rest."""
+    kinds = {(missed[p], (depths and depths[p]) or 0) for p in work.bucket.positions}
+    return len(kinds) > 1 or ("active" in work.given and work.given["active"].ndim > 0)

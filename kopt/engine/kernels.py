@@ -8,6 +8,7 @@ from keras import ops
 
 from ..backend import Tensor, Tensors, arithmetic, dtype_of, stepping, working_dtype
 from ..rules import Hyperparameters, Rule, State, Step
+from ..rules.matrices import choose
 from ..settings.values import Settings
 from . import rounding
 from .buckets import MASTER, WEIGHTS, Given, Traits, holds_weight, widen, without_padding
@@ -56,7 +57,10 @@ class Kernels:
         numbers["learning_rate"] = rate if scale is None else rate * scale
         numbers.update(rate_scale=1.0 if scale is None else scale, t=ops.cast(count, dtype))
         shared = State({name: ops.cast(x, dtype) for name, x in common["shared"].items()})
-        return Hyperparameters(numbers, count, traits.plan, traits.decays, shared)
+        h = Hyperparameters(numbers, count, traits.plan, traits.decays, shared)
+        if dtype == "float32":
+            h.precision = settings.precision
+        return h
 
     def _arguments(
         self, traits: Traits, old: Tensors, given: Given, common: Common
@@ -69,7 +73,7 @@ class Kernels:
             state[name] = rounding.decode(state[name], state.pop(name + rounding.SCALE, None))
         for name in traits.from_weights:
             # The weights may have been loaded since `build` read them.
-            state[name] = ops.where(ops.equal(h.t, 1), self.rule.init(w, h)[name], state[name])
+            state[name] = choose(ops.equal(h.t, 1), self.rule.init(w, h)[name], state[name])
         return ops.cast(given["g"], dtype) if "g" in given else None, w, state, h
 
     def descend(
@@ -96,16 +100,22 @@ class Kernels:
                 f"The rule returned the state {sorted(new)}, but `init` made {sorted(state)}."
             )
         after, before = {**new, MASTER: w - step}, {**state, MASTER: w}
+        # The rounding follows one count, though a stack's variables have one each.
+        count = ops.cast(common["updates"], "int32") + 1
         for name in traits.rounded:
             stored = {key: old[key] for key in (name, name + rounding.SCALE) if key in old}
             before |= stored
             is_same = new[name] is state[name]
             dtype = dtype_of(old[name])
-            after |= stored if is_same else rounding.encode(name, new[name], dtype, h.integer_t)
+            after |= (
+                stored
+                if is_same
+                else rounding.encode(name, new[name], dtype, count, traits.is_stack)
+            )
         gate = _gate(traits, given)
         for name, x in after.items():
             if gate is not None:
-                after[name] = ops.where(gate, x, before[name])
+                after[name] = choose(gate, x, before[name])
             elif len(x.shape) < len(before[name].shape):
                 after[name] = ops.broadcast_to(x, before[name].shape)
         after |= without_padding({name: after[name] for name in new}, given.get("filled"))
@@ -142,7 +152,7 @@ class Kernels:
             if "filled" in given:
                 gate = holds_weight(given["filled"]) & (True if gate is None else gate)
             for name, x in terms.items():
-                x = x if gate is None else ops.where(gate, x, ops.zeros_like(x))
+                x = x if gate is None else choose(gate, x, ops.zeros_like(x))
                 totals[name] = totals.get(name, 0.0) + ops.cast(ops.sum(x), dtype)
         new = self.rule.share(totals, self.hyperparameters(common, dtype))
         return {name: ops.where(common["due"], new[name], old) for name, old in shared.items()}

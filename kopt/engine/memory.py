@@ -1,17 +1,21 @@
 """The variables that a rule needs, and their first values."""
 
 import dataclasses
+import functools
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from keras import ops
 
 from ..backend import Tensor, Tensors, Variable, dtype_of, stepping, storage, working_dtype
+from ..backend.base import layout_of
 from ..backend.keras_internals import new_variable, settings_variable
 from ..model.selection import path_of
 from . import averages, rounding
-from .buckets import MASTER, SMALL, Bucket, Single, Traits, form_buckets, is_narrow, without_padding
+from .buckets import MASTER, SMALL, Bucket, Pack, Stack, Traits, is_narrow, without_padding
+from .grouping import form_buckets
 from .kernels import Common, Kernels
 
 SUM = "gradient_sum"
@@ -55,25 +59,36 @@ class Memory:
             for position, w in enumerate(weights)
             if math.prod(w.shape) and not getattr(w, "overwrite_with_gradient", False)
         }
-        rule = kernels.rule
-        can_pack = rule.elementwise and rule.packable and not (rule.lazy or rule.linear)
-        largest = SMALL if self._state_dtype == "float32" else rounding.FROM_SIZE - 1
-        self.buckets = form_buckets(weights, trained, largest, can_pack and stepping.packs)
+        pack_limit = SMALL if self._state_dtype == "float32" else rounding.FROM_SIZE - 1
+        largest = functools.partial(self._largest_tensor, common)
+        self.buckets = form_buckets(kernels.rule, weights, trained, pack_limit, largest)
         self.bucket_of = {p: bucket for bucket in self.buckets for p in bucket.positions}
         for bucket in self.buckets:
-            bucket.state = self._create(self._first_state(bucket, common), bucket.weights[0])
+            bucket.state = self._create(
+                self._first_state(bucket, common), bucket.weights[0], bucket.layout
+            )
         with storage.on(storage.device_of(weights[0]) if weights else None):
             self.shared = self._create(common["shared"])
-        self.extras = [self._create(self._first_extras(w), w) for w in weights]
+        self.extras = [
+            self._create(self._first_extras(w), w, lambda _, w=w: layout_of(w)) for w in weights
+        ]
         self.variables.append(self.missed)
         self.skipped: Variable = None
         if kernels.settings.values["skip_nonfinite"]:
             (self.skipped,) = self._create({"skipped": ops.zeros((), dtype_of(calls))}).values()
 
-    def _create(self, values: Tensors, weight: Variable = None) -> dict[str, Variable]:
+    def _create(
+        self,
+        values: Tensors,
+        weight: Variable = None,
+        layout: Callable[..., Any] = lambda shape: None,
+    ) -> dict[str, Variable]:
         prefix = "" if weight is None else f"{path_of(weight)}_".replace("/", "_").replace(":", "_")
         with storage.on(storage.device_of(weight)):
-            created = {name: new_variable(prefix + name, x, weight) for name, x in values.items()}
+            created = {
+                name: new_variable(prefix + name, x, layout(tuple(x.shape)))
+                for name, x in values.items()
+            }
         self.variables += created.values()
         return created
 
@@ -102,9 +117,18 @@ class Memory:
         h = self._kernels.hyperparameters(common, self.dtype)
         return common | {"shared": dict(self._kernels.rule.init_shared(h))}
 
+    def _largest_tensor(self, common: Common, weight: Variable, traits: Traits) -> int:
+        w = ops.cast(storage.first_value(weight), working_dtype(weight))
+        state = self._kernels.rule.init(
+            w, self._kernels.hyperparameters(common, dtype_of(w), traits)
+        )
+        return max(math.prod(x.shape) for x in (w, *state.values()))
+
     def _first_state(self, bucket: Bucket, common: Common) -> Tensors:
         first, rule = bucket.weights[0], self._kernels.rule
-        w = ops.cast(bucket.join([*map(storage.first_value, bucket.weights)]), working_dtype(first))
+        weights = [ops.cast(storage.first_value(w), working_dtype(w)) for w in bucket.weights]
+        # One variable stands for a stack. State from the weights is made again at the first step.
+        w = bucket.join(weights) if isinstance(bucket, Pack) else weights[0]
         h = self._kernels.hyperparameters(common, working_dtype(first), bucket.traits)
         # To see which state depends on the weights, `init` runs on two inputs. For an elementwise
         # rule those can be tiny, which saves memory, and saves JAX from compiling for each shape.
@@ -126,15 +150,19 @@ class Memory:
         for name in rounded:
             shape = bucket.shape if is_uniform else tuple(state[name].shape)
             state |= rounding.zeros(name, shape, self._state_dtype)
-        state |= {k: bucket.join_scalars([state[k]] * len(bucket.weights)) for k in bucket.scalars}
-        return state | ({MASTER: w} if is_narrow(first) else {})
+        for name, x in state.items():
+            if name in bucket.scalars:
+                state[name] = bucket.join_scalars([x] * len(weights))
+            elif isinstance(bucket, Stack):
+                state[name] = ops.broadcast_to(x, (bucket.shape[0], *x.shape))
+        return state | ({MASTER: bucket.join(weights)} if is_narrow(first) else {})
 
     def _can_round(self, bucket: Bucket, name: str, x: Tensor, w: Tensor) -> bool:
         """Whether it is large, has a number for each weight, and starts at 0 as an average does."""
         return (
             self._state_dtype != "float32"
-            and isinstance(bucket, Single)
-            and math.prod(bucket.shape) >= rounding.FROM_SIZE
+            and not isinstance(bucket, Pack)
+            and math.prod(bucket.weights[0].shape) >= rounding.FROM_SIZE
             and name not in self._kernels.rule.precise_state
             and dtype_of(x) == "float32"
             and len(x.shape) > 1

@@ -15,7 +15,7 @@ import math
 
 from keras import ops
 
-from ..backend import Tensor, arithmetic
+from ..backend import Shape, Tensor, Tensors, arithmetic
 
 FROM_SIZE = 1024
 SCALE = "_scale"
@@ -28,25 +28,30 @@ _FINE = 80 << _CODE
 _PER_STEP, _PER_PLACE = -1640531527, -1052482625
 
 
-def block_length(shape: tuple[int, ...]) -> int:
+def block_length(row: int) -> int:
     """Blocks stay within a row. XLA would copy a tensor to reduce it in blocks of over 32."""
-    row = math.prod(shape[1:])
     return next((n for n in (*range(32, 15, -1), *range(33, row)) if row % n == 0), row)
 
 
-def zeros(name: str, shape: tuple[int, ...], dtype: str) -> dict[str, Tensor]:
+def _blocks_in(row: Shape) -> Shape:
+    """The shape of a row's scales."""
+    return math.prod(row) // block_length(math.prod(row)), *[1] * (len(row) - 1)
+
+
+def zeros(name: str, shape: Shape, dtype: str) -> Tensors:
     stored = {name: ops.zeros(shape, dtype)}
     if dtype == "int8":
-        blocks = math.prod(shape[1:]) // block_length(shape)
-        stored[name + SCALE] = ops.zeros((shape[0], blocks, *[1] * len(shape[2:])), "uint8")
+        stored[name + SCALE] = ops.zeros((shape[0], *_blocks_in(shape[1:])), "uint8")
     return stored
 
 
-def encode(name: str, x: Tensor, dtype: str, step: Tensor) -> dict[str, Tensor]:
+def encode(name: str, x: Tensor, dtype: str, step: Tensor, is_stack: bool = False) -> Tensors:
+    """Each variable of a stack gets the codes that it would get alone."""
     if dtype == "bfloat16":
         bits = _bits(x) + arithmetic.shift(_dither(x.shape[-1], step), 16 - _CODE)
         return {name: arithmetic.bitcast(ops.cast(arithmetic.shift(bits, -16), "int16"), dtype)}
-    length = block_length(tuple(x.shape))
+    rows, row = x.shape[1 : 1 + is_stack], x.shape[1 + is_stack :]
+    length = block_length(math.prod(row))
     bits = _bits(ops.reshape(x, (-1, length)))
     size = bits & _MAGNITUDE
     scale = ops.minimum(arithmetic.shift(ops.max(size, axis=1, keepdims=True), -_OCTAVE) + 1, 255)
@@ -57,27 +62,34 @@ def encode(name: str, x: Tensor, dtype: str, step: Tensor) -> dict[str, Tensor]:
     code = ops.minimum(code, size) * (2 * arithmetic.shift(bits, -31) + 1)
     # XLA would otherwise compute the codes in the shape below, three times as slowly.
     (code,) = arithmetic.optimization_barrier([ops.cast(code, "int8")])
-    blocks = math.prod(x.shape[1:]) // length
     return {
         name: ops.reshape(code, (-1, *x.shape[1:])),
-        name + SCALE: ops.reshape(ops.cast(scale, "uint8"), (-1, blocks, *[1] * len(x.shape[2:]))),
+        name + SCALE: ops.reshape(ops.cast(scale, "uint8"), (-1, *rows, *_blocks_in(row))),
     }
 
 
 def decode(stored: Tensor, scale: Tensor | None) -> Tensor:
     if scale is None:
         return ops.cast(stored, "float32")
-    code = ops.cast(ops.reshape(stored, (-1, block_length(tuple(stored.shape)))), "int32")
+    length = math.prod(stored.shape[1:]) // math.prod(scale.shape[1:])
+    code = _integers(ops.reshape(stored, (-1, length)))
     below = arithmetic.shift(127 - ops.abs(code), _CODE)
     below = ops.maximum(below, arithmetic.shift(below - _FINE * 3 // 4, 2))
-    top = arithmetic.shift(ops.cast(ops.reshape(scale, (-1, 1)), "int32"), _OCTAVE)
+    top = arithmetic.shift(_integers(ops.reshape(scale, (-1, 1))), _OCTAVE)
     bits = _bent(ops.maximum(top - below, 0)) * ops.minimum(ops.abs(code), 1)
-    x = arithmetic.bitcast(bits + (code & _SIGN), "float32")
-    return ops.reshape(x, (-1, *stored.shape[1:]))
+    return ops.reshape(_floats(bits + (code & _SIGN)), (-1, *stored.shape[1:]))
+
+
+def _integers(x: Tensor) -> Tensor:
+    return ops.cast(x, arithmetic.integer_dtype())
 
 
 def _bits(x: Tensor) -> Tensor:
-    return arithmetic.bitcast(x, "int32")
+    return _integers(arithmetic.bitcast(x, "int32"))
+
+
+def _floats(bits: Tensor) -> Tensor:
+    return arithmetic.bitcast(ops.cast(bits, "int32"), "float32")
 
 
 def _straightened(bits: Tensor) -> Tensor:
@@ -86,7 +98,7 @@ def _straightened(bits: Tensor) -> Tensor:
     Codes must be about the same factor apart, or the dither makes an average move too fast.
     """
     fraction = bits & (2**_OCTAVE - 1)
-    mantissa = arithmetic.bitcast(fraction + _ONE, "float32")
+    mantissa = _floats(fraction + _ONE)
     return bits - fraction + (_bits(ops.sqrt(3 * mantissa - 2)) - _ONE)
 
 
@@ -98,5 +110,5 @@ def _bent(bits: Tensor) -> Tensor:
 
 def _dither(length: int, step: Tensor) -> Tensor:
     """For each place along the last axis, a number under 2²⁰ that covers that range evenly."""
-    phase = ops.arange(length, dtype="int32") * _PER_PLACE + step * _PER_STEP
+    phase = _integers(ops.arange(length, dtype="int32")) * _PER_PLACE + _integers(step) * _PER_STEP
     return arithmetic.shift(phase, _CODE - 32) & (2**_CODE - 1)

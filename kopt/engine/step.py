@@ -11,7 +11,7 @@ from ..model.selection import path_of
 from ..rules import Hyperparameters, Rule
 from ..settings.values import Settings
 from . import averages, gradients
-from .buckets import Bucket, Flags, Gradients, Pack, Traits, Work
+from .buckets import Bucket, Flags, Gradients, Single, Traits, Work
 from .dispatch import Dispatcher
 from .kernels import Common, Kernels
 from .memory import SUM, Layout, Memory
@@ -129,7 +129,12 @@ class Engine:
         return found, lazy
 
     def _can_skip_rows(self, bucket: Bucket) -> bool:
-        if isinstance(bucket, Pack) or bucket.scalars or self._batches or not self.rule.elementwise:
+        if (
+            not isinstance(bucket, Single)
+            or bucket.scalars
+            or self._batches
+            or not self.rule.elementwise
+        ):
             return False
         if self.rule.lazy:
             return True

@@ -92,7 +92,7 @@ class Binding:
         }
         whole = roles if len(roles) == len(keys) else []
         depths = [self._depths[key] for key in keys] if self._depths.keys() >= {*keys} else []
-        roles_as_lists = [[x.kind, x.input_axes] for x in whole]
+        roles_as_lists = [[x.kind, x.input_axes, x.batch_axes] for x in whole]
         return {"roles": roles_as_lists, "depths": depths, "selected": selected}
 
     def freeze(
@@ -103,9 +103,11 @@ class Binding:
         if not (saved and variables):
             return
         keys = {position: identity(v) for position, v in variables.items()}
-        for position, (kind, axes) in enumerate(saved["roles"]):
+        for position, (kind, *axes) in enumerate(saved["roles"]):
             if position in keys:
-                self._roles[keys[position]] = Role(kind, None if axes is None else tuple(axes))
+                self._roles[keys[position]] = Role(
+                    kind, *(x if x is None else tuple(x) for x in axes)
+                )
         self._depths = {keys[p]: x for p, x in enumerate(saved.get("depths", ())) if p in keys}
         for argument, (patterns, positions) in saved["selected"].items():
             self._selected[argument] = tuple(patterns), {keys[p] for p in positions if p in keys}
@@ -131,7 +133,9 @@ def _find_roles(
         role = declared.get(key) or as_declared(variable, without_model(variable))
         if role.kind is None and outputs_are_known:
             if role.is_kernel or key in flow.kernels:
-                role = Role("output" if key in flow.last else "hidden", role.input_axes)
+                role = Role(
+                    "output" if key in flow.last else "hidden", role.input_axes, role.batch_axes
+                )
             elif key in flow.used:
                 is_table = len(long_axes(variable)) == 2
                 role = Role("embedding", role.input_axes) if is_table else OTHER

@@ -1,5 +1,6 @@
 """What a model's layers say about their variables."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -52,10 +53,37 @@ def _walk(layer: keras.Layer, path: str) -> Iterator[tuple[str, Variable, Role]]
             name, kind, axes = native[identity(variable)]
             role = Role(None, axes, is_kernel=True) if kind == "kernel" else Role(kind, axes)
             yield f"{path}/{name}", variable, role
+        elif _holds_experts(layer):
+            role = Role("hidden", (1,), (0,)) if len(variable.shape) == 3 else OTHER
+            yield f"{path}/{variable.name}", variable, role
         elif (axes := _input_axes(layer, variable)) is not None:
-            yield f"{path}/{variable.name}", variable, Role(None, axes, is_kernel=True)
+            role = Role(None, axes, _batch_axes(layer, variable), is_kernel=True)
+            yield f"{path}/{variable.name}", variable, role
         else:
             yield f"{path}/{variable.name}", variable, by_convention(variable)
+
+
+def _holds_experts(layer: keras.Layer) -> bool:
+    """KerasHub's mixtures of experts lay their kernels out as (experts, inputs, outputs)."""
+    return any(
+        kind.__module__.startswith("keras_hub.") and kind.__name__.endswith(("Experts", "MoEBlock"))
+        for kind in type(layer).__mro__
+    )
+
+
+def _letters(layer: layers.EinsumDense) -> list[str]:
+    """Those of the inputs, of the kernel and of the outputs."""
+    return re.split(",|->", layer.equation.replace(" ", ""))
+
+
+def _batch_axes(layer: keras.Layer, variable: Variable) -> tuple[int, ...]:
+    """A kernel's axes that its inputs and its outputs both have."""
+    if not isinstance(layer, layers.EinsumDense) or variable.name == "lora_kernel_b":
+        return ()
+    inputs, kernel, outputs = _letters(layer)
+    return tuple(
+        axis for axis, letter in enumerate(kernel) if letter in inputs and letter in outputs
+    )
 
 
 def _input_axes(layer: keras.Layer, variable: Variable) -> tuple[int, ...] | None:
@@ -65,9 +93,8 @@ def _input_axes(layer: keras.Layer, variable: Variable) -> tuple[int, ...] | Non
     if variable.name == "lora_kernel_b":
         return (0,)
     if isinstance(layer, layers.EinsumDense):
-        operands, _, result = layer.equation.replace(" ", "").partition("->")
-        letters = operands.split(",")[1]
-        return tuple(axis for axis, letter in enumerate(letters) if letter not in result)
+        _, kernel, outputs = _letters(layer)
+        return tuple(axis for axis, letter in enumerate(kernel) if letter not in outputs)
     window = tuple(range(len(variable.shape) - 2))
     if isinstance(layer, _TRANSPOSED):
         return (*window, len(variable.shape) - 1)

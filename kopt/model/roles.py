@@ -23,12 +23,14 @@ class Role:
             norms and the like. None if that can't be told.
         input_axes: The axes that a kernel sums over, or along which a table is looked up. None if
             they can't be told.
+        batch_axes: The axes along which it holds separate matrices, such as one for each expert.
         is_kernel: Whether its layer says that it is a kernel, of whichever kind.
         trace_error: Why the model's forward pass couldn't tell its kind.
     """
 
     kind: Kind | None
     input_axes: tuple[int, ...] | None
+    batch_axes: tuple[int, ...] = ()
     is_kernel: bool = False
     trace_error: str = field(default="", compare=False)
 
@@ -36,28 +38,43 @@ class Role:
 OTHER = Role("other", ())
 
 
-def set_role(variable: Variable, kind: Kind, input_axes: Sequence[int] | None = None) -> None:
+def set_role(
+    variable: Variable,
+    kind: Kind,
+    input_axes: Sequence[int] | None = None,
+    batch_axes: Sequence[int] | None = None,
+) -> None:
     """Say what a variable is, where Muon, SOAP or Shampoo can't tell. Do so before training.
 
     Args:
         variable: A weight, such as one that your own layer has just added.
         kind: "hidden" or "output" for a kernel, "embedding" for a table, or "other".
         input_axes: The axes that face the layer's inputs. By default, those that its layer says,
-            or else all but the last.
+            or else all but the last and the batch axes.
+        batch_axes: The axes along which it holds separate matrices, such as one for each expert.
+            By default, those that its layer says. With `[]`, it is one matrix.
     """
-    rank = len(variable.shape)
     if kind not in get_args(Kind):
         raise ValueError(f"`kind` must be one of {get_args(Kind)}. Received: kind={kind!r}")
-    if input_axes is not None:
-        if not isinstance(input_axes, Sequence) or not all(
-            x in range(-rank, rank) for x in input_axes
-        ):
-            raise ValueError(
-                f"`input_axes` must list axes of {path_of(variable)}, which has {rank}. "
-                f"Received: input_axes={input_axes!r}"
-            )
-        input_axes = tuple(sorted({axis % rank for axis in input_axes}))
-    variable._kopt_role = Role(kind, input_axes)
+    inputs, batch = (
+        _axes(variable, "input_axes", input_axes),
+        _axes(variable, "batch_axes", batch_axes),
+    )
+    if both := {*(inputs or ())} & {*(batch or ())}:
+        raise ValueError(f"Axis {min(both)} can't be in both `input_axes` and `batch_axes`.")
+    variable._kopt_role = kind, inputs, batch
+
+
+def _axes(variable: Variable, name: str, given: Sequence[int] | None) -> tuple[int, ...] | None:
+    if given is None:
+        return None
+    rank = len(variable.shape)
+    if not isinstance(given, Sequence) or not all(x in range(-rank, rank) for x in given):
+        raise ValueError(
+            f"`{name}` must list axes of {path_of(variable)}, which has {rank}. "
+            f"Received: {name}={given!r}"
+        )
+    return tuple(sorted({axis % rank for axis in given}))
 
 
 def all_but_last(variable: Variable) -> tuple[int, ...]:
@@ -87,24 +104,28 @@ def without_model(variable: Variable) -> Role:
 
 def as_declared(variable: Variable, found: Role) -> Role:
     """The role from `set_role`, if that was called, and else the one that was `found`."""
-    declared: Role | None = getattr(variable, "_kopt_role", None)
-    if declared is None:
+    if not hasattr(variable, "_kopt_role"):
         return found
-    if declared.kind == "other":
+    kind, inputs, batch = variable._kopt_role
+    if kind == "other":
         return OTHER
-    known = declared.input_axes if declared.input_axes is not None else found.input_axes or None
-    return Role(declared.kind, all_but_last(variable) if known is None else known)
+    if batch is None:
+        batch = tuple(x for x in found.batch_axes if x not in (inputs or ()))
+    if inputs is None:
+        inputs = tuple(x for x in found.input_axes or all_but_last(variable) if x not in batch)
+    return Role(kind, inputs, batch)
 
 
 def as_matrix(variable: Variable, role: Role) -> Matrix | None:
     """A kernel as the matrix from its inputs to its outputs. None for a vector, such as a bias."""
     if role.input_axes is None:
         raise cannot_tell(variable, role, "the input axes")
-    outputs = [axis for axis in range(len(variable.shape)) if axis not in role.input_axes]
-    rows, columns = (
-        math.prod(variable.shape[i] for i in axes) for axes in (role.input_axes, outputs)
-    )
-    return Matrix((rows, columns), (*role.input_axes, *outputs)) if min(rows, columns) > 1 else None
+    shape, named = variable.shape, (*role.batch_axes, *role.input_axes)
+    outputs = [axis for axis in range(len(shape)) if axis not in named]
+    rows, columns = (math.prod(shape[i] for i in axes) for axes in (role.input_axes, outputs))
+    if min(rows, columns) <= 1:
+        return None
+    return Matrix((rows, columns), (*named, *outputs), tuple(shape[i] for i in role.batch_axes))
 
 
 def cannot_tell(variable: Variable, role: Role, what: str) -> ValueError:

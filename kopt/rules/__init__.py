@@ -6,7 +6,8 @@ from typing import Any, TypeAlias
 
 from keras import ops
 
-from ..backend import Tensor, Variable
+from ..backend import Tensor, Variable, algebra
+from ..backend.base import FULL, Precision
 
 
 class State(dict[str, Tensor]):
@@ -34,11 +35,14 @@ class Hyperparameters:
         integer_t: The same as an int32.
         plan: What the optimizer's `plan` chose for this variable.
         shared: The state that belongs to all variables together.
+        precision: That of `matmul`.
 
     Args:
         numbers: The attributes that are numbers, by name. The base class makes this object.
         count: `t` as an integer.
     """
+
+    precision: Precision = FULL
 
     def __init__(
         self, numbers: dict[str, Any], count: Tensor, plan: Hashable, decays: bool, shared: State
@@ -56,6 +60,10 @@ class Hyperparameters:
     def every(self, period: Tensor, after: int = 0) -> Tensor:
         """Whether t - after is a multiple of the period."""
         return ops.equal((self.integer_t - after) % ops.cast(period, "int32"), 0)
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        """a @ b, at the precision that `matmul_dtype` chooses, or else in full."""
+        return algebra.matmul(a, b, self.precision)
 
 
 Step: TypeAlias = Callable[[Tensor, Tensor, State, Hyperparameters], Update]
@@ -83,6 +91,7 @@ class Rule:
     to_training: Step
     elementwise: bool
     packable: bool
+    stackable: bool
     rests_without_gradient: bool
     applies_weight_decay: bool
     keeps_average: bool
@@ -152,17 +161,17 @@ def adam_direction(
     return over_root(debias(m, beta_1, h.t), debias(v, beta_2, h.t), h.epsilon, in_root)
 
 
-def norm(x: Tensor) -> Tensor:
-    """√Σ x²."""
-    return ops.sqrt(ops.sum(x * x))
+def norm(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+    """√Σ x², over all axes, or over these `axes`, which are kept."""
+    return ops.sqrt(ops.sum(x * x, axes, keepdims=axes is not None))
 
 
-def wide_norm(x: Tensor) -> Tensor:
-    """√Σ x², also where x² would overflow or vanish. It takes a second pass over x."""
-    largest = ops.maximum(ops.max(ops.abs(x)), 1e-30)
+def wide_norm(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+    """`norm`, also where x² would overflow or vanish. It takes a second pass over x."""
+    largest = ops.maximum(ops.max(ops.abs(x), axes, keepdims=axes is not None), 1e-30)
     # Dividing by a power of two changes no digit.
     scale = ops.power(2 * ops.ones_like(largest), ops.floor(ops.log2(largest)) - 1)
-    return scale * norm(x / scale)
+    return scale * norm(x / scale, axes)
 
 
 def rms(x: Tensor) -> Tensor:

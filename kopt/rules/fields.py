@@ -25,6 +25,7 @@ class Field:
     Attributes:
         annotation: Its type, for the stubs that editors read.
         expected: Its valid values in words, for errors.
+        on_gpu: For `matmul_dtype`, what "auto" means on a GPU.
     """
 
     default: Any
@@ -35,6 +36,7 @@ class Field:
     neutral: float | None = None
     fixed_at: Stage = "build"
     shared: bool = False
+    on_gpu: str = "float32"
 
     def check(self, name: str, value: Any) -> Any:
         if storage.is_variable(value):
@@ -135,6 +137,17 @@ def choice(default: str, *others: str) -> Any:
         return value or default
 
     return Field(default, "str | None", f"one of {[default, *others]}", parse)
+
+
+def precision(on_gpu: str) -> Any:
+    """Declare `matmul_dtype`, the precision of `h.matmul`. It is fixed once built.
+
+    Args:
+        on_gpu: What its default of "auto" means on a GPU: "bfloat16", "tensorfloat32" or
+            "float32". On a CPU, "auto" means "float32".
+    """
+    field = choice("auto", "float32", "tensorfloat32", "bfloat16")
+    return replace(field, on_gpu=field.check("on_gpu", on_gpu))
 
 
 def parse_patterns(value: Any) -> tuple[str | int, ...]:

@@ -64,6 +64,8 @@ DESCRIPTIONS = """
     epsilon_in_root: Whether to divide by √(v + ε) instead of √v + ε.
     momentum: How much of the last step carries over into the next.
     nesterov: Whether the momentum looks one step ahead.
+    matmul_dtype: The precision of the matrix products: "float32", "tensorfloat32" or "bfloat16".
+        "auto" is float32 on a CPU, and on a GPU the lowest at which this rule learns as well.
     lazy: Whether to leave an embedding's rows, and their state, alone while they have no
         gradient.
     weight_decay: Each update also takes about learning_rate × weight_decay of each weight. λ

@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from ..backend.base import Precision
 from ..rules.fields import Field, Stage, Values, number
 from .groups import Group
 
@@ -94,6 +95,13 @@ class Settings:
     @property
     def batches_per_update(self) -> int:
         return self.values["gradient_accumulation_steps"] or 1
+
+    @property
+    def precision(self) -> Precision:
+        chosen = self.values.get("matmul_dtype", "float32")
+        if chosen == "auto":
+            return Precision(on_gpu=self.fields["matmul_dtype"].on_gpu)
+        return Precision(chosen, chosen)
 
     def refresh(self) -> None:
         """Check the groups, and pass every value on to the cohorts and the compiled step."""

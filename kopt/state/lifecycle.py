@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -111,7 +112,7 @@ class OptimizerState:
         return Layout(variables, list(map(Traits, plans, decays, lazy, memberships)), depths)
 
     def _new_engine(self, layout: Layout) -> Engine:
-        rule = decayed(self._optimizer.as_rule())
+        rule = replace(decayed(self._optimizer.as_rule()), stackable=self._optimizer.stackable)
         return Engine(rule, self._settings, layout, self._calls)
 
     def _create_engine(self, layout: Layout) -> None:

@@ -1,6 +1,6 @@
 """An optimizer's state as named arrays.
 
-Format 2 holds:
+Format 3 holds:
     header              JSON as bytes: the format, the algorithm, the rate that training began at,
                         each variable's path and shape, and what was resolved from the model: the
                         variables' roles and depths, and those that each list of patterns selected
@@ -12,7 +12,8 @@ Format 2 holds:
     shared.<name>       state of all variables together
     <position>.<name>   state of one variable, such as `0.m`. In int8, `0.m_scale` holds its scales
 
-Format 1 lacks `span`, `missed` and what was resolved.
+A role is a kind, the input axes and the batch axes. Format 2 lacks the batch axes, so its experts
+stay one matrix. Format 1 lacks `span`, `missed` and all that was resolved.
 """
 
 import json
@@ -26,7 +27,7 @@ from keras import ops
 from ..backend import Variable, dtype_of
 from ..backend.keras_internals import store_within_wrapper
 from ..engine import rounding
-from ..engine.buckets import MASTER, Bucket
+from ..engine.buckets import MASTER, Bucket, Stack
 from ..engine.memory import Memory
 from ..model.binding import Binding, Resolved
 from ..model.selection import path_of
@@ -35,7 +36,7 @@ from ..settings.values import Settings
 from . import format_1
 
 Arrays = dict[str, np.ndarray]
-FORMAT = 2
+FORMAT = 3
 
 
 class MisfitError(Exception):
@@ -151,13 +152,15 @@ def _bucket_state(bucket: Bucket, arrays: Arrays, sources: list[int]) -> Arrays:
             continue
         is_int8 = name + rounding.SCALE in scales
         if is_int8 and keys[0] + rounding.SCALE in arrays:
-            found |= {name + end: arrays[keys[0] + end] for end in ("", rounding.SCALE)}
+            for end in ("", rounding.SCALE):
+                found[name + end] = bucket.join_arrays([arrays[key + end] for key in keys], False)
             continue
         members = [_decoded(arrays, key) for key in keys]
         found[name] = bucket.join_arrays(members, name in bucket.scalars)
         if is_int8:
             x, step = ops.convert_to_tensor(found[name]), ops.zeros((), "int32")
-            found |= {k: to_array(v) for k, v in rounding.encode(name, x, "int8", step).items()}
+            codes = rounding.encode(name, x, "int8", step, isinstance(bucket, Stack))
+            found |= {k: to_array(v) for k, v in codes.items()}
     return found
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..backend import Variable, dtype_of
 from ..backend.keras_internals import identity
-from ..engine.buckets import Pack
+from ..engine.buckets import Pack, Stack
 from ..engine.memory import Memory
 from ..model.selection import path_of
 from ..rules.fields import Values
@@ -62,6 +62,8 @@ def _state_of(memory: Memory, position: int) -> tuple[int, list[str]]:
         numbers = math.prod(variable.shape)
         if isinstance(bucket, Pack) and name in bucket.state:
             numbers = 1 if name in bucket.scalars else count
+        elif isinstance(bucket, Stack) and name in bucket.state:
+            numbers //= bucket.shape[0]
         size += numbers * np.dtype(dtype_of(variable)).itemsize
         if dtype_of(variable) != "uint8":
             dtypes.add(dtype_of(variable))

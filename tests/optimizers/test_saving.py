@@ -45,12 +45,12 @@ def test_state_is_saved_by_name_whatever_its_layout(tmp_path):
             *(f"{i}.{x}" for i in range(6) for x in "mv"),
         }
         assert saved["3.m"].shape == (4,)
-        assert json.loads(saved["header"][()].tobytes())["format"] == 2
+        assert json.loads(saved["header"][()].tobytes())["format"] == 3
 
 
 def test_a_newer_format_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(kopt.state.saving, "FORMAT", 3)
+        patch.setattr(kopt.state.saving, "FORMAT", 4)
         trained(kopt.Adam()).save_weights(tmp_path / "a.weights.h5")
     with pytest.raises(ValueError, match="Upgrade kopt"):
         model(kopt.Adam()).load_weights(tmp_path / "a.weights.h5")

@@ -1,6 +1,6 @@
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -10,6 +10,7 @@ from torch import nn
 
 from ..base import Adapter, Function, Graph, NativeWeight, Scope, Tensor, Variable, map_tree
 from ..keras_internals import is_stateless, native_value
+from .algebra import TorchAlgebra
 from .replay import Replay
 
 _PRODUCT = re.compile(
@@ -72,7 +73,7 @@ def _is_direct() -> bool:
     )
 
 
-class Torch(Adapter):
+class Torch(TorchAlgebra, Adapter):
     replays = True
 
     def in_place(self, function: Function, fuse: bool = True) -> Function:
@@ -88,6 +89,18 @@ class Torch(Adapter):
         return (
             native_value(x) if isinstance(x, keras.Variable) and _is_direct() else super().read(x)
         )
+
+    def stack(self, tensors: Sequence[Tensor]) -> Tensor:
+        return torch.stack(list(tensors))
+
+    def unstack(self, x: Tensor) -> Sequence[Tensor]:
+        return x.unbind()
+
+    def assign_all(self, variables: Sequence[Variable], values: Sequence[Tensor]) -> None:
+        if _is_direct():
+            torch._foreach_copy_([*map(native_value, variables)], list(values))
+        else:
+            super().assign_all(variables, values)
 
     def add_to(self, variable: Variable, amount: Any) -> None:
         if _is_direct():

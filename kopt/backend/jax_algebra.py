@@ -1,0 +1,67 @@
+"""Products and factorizations on JAX, which learns the device only as it compiles."""
+
+import functools
+
+import jax
+from jax import lax
+from jax import numpy as jnp
+
+from .base import FULL, Algebra, Function, Precision, Tensor
+
+_MOST_PASSES = 10
+
+
+def _product(a: Tensor, b: Tensor, dtype: str) -> Tensor:
+    if dtype != "bfloat16":
+        return jnp.matmul(a, b, precision=dtype)
+    return jnp.matmul(a.astype(dtype), b.astype(dtype), precision="bfloat16").astype(a.dtype)
+
+
+def _excess(x: Tensor) -> Tensor:
+    """Xᵀ X - I, which is 0 if the columns are orthonormal."""
+    return _product(x.mT, x, "float32") - jnp.eye(x.shape[-1], dtype=x.dtype)
+
+
+def cholesky_qr(x: Tensor, near: Tensor) -> Tensor:
+    """Q by passes of shifted Cholesky QR (Fukaya et al., 2020), and by `qr` if those fail.
+
+    On a GPU, `qr` of a stack is slower than of its matrices in turn, and Cholesky's isn't.
+    """
+    rounding, identity = jnp.finfo(x.dtype).eps, jnp.eye(x.shape[-1], dtype=x.dtype)
+    x = x + rounding * near
+    x = x / jnp.linalg.norm(x, axis=-2, keepdims=True)
+
+    def is_done(excess: Tensor) -> Tensor:
+        return jnp.all(jnp.abs(excess) < 100 * rounding, axis=(-2, -1), keepdims=True)
+
+    def one_pass(state: tuple[int, Tensor, Tensor]) -> tuple[int, Tensor, Tensor]:
+        passes, q, excess = state
+        # The shift keeps the matrix positive in spite of rounding, and vanishes with the excess.
+        shift = 30 * rounding * jnp.linalg.matrix_norm(excess, keepdims=True)
+        lower = lax.linalg.cholesky(excess + (1 + shift) * identity, symmetrize_input=False)
+        q = lax.linalg.triangular_solve(lower, q, lower=True, transpose_a=True)
+        return passes + 1, q, _excess(q)
+
+    _, q, excess = lax.while_loop(
+        lambda state: (state[0] < _MOST_PASSES) & ~is_done(state[2]).all(),
+        one_pass,
+        (0, x, _excess(x)),
+    )
+    done = is_done(excess)
+    return lax.cond(done.all(), lambda: q, lambda: jnp.where(done, q, jnp.linalg.qr(x)[0]))
+
+
+class JaxAlgebra(Algebra):
+    @functools.partial(jax.jit, static_argnames=("self", "precision"), inline=True)
+    def matmul(self, a: Tensor, b: Tensor, precision: Precision = FULL) -> Tensor:
+        on_cpu, on_gpu = (functools.partial(_product, dtype=x) for x in precision)
+        if precision.on_cpu == precision.on_gpu:
+            return on_cpu(a, b)
+        return lax.platform_dependent(a, b, cpu=on_cpu, default=on_gpu)
+
+    def factorize(self, x: Tensor, by_lapack: Function, by_products: Function) -> Tensor:
+        return lax.platform_dependent(x, cpu=by_lapack, default=by_products)
+
+    @functools.partial(jax.jit, static_argnames="self", inline=True)
+    def orthonormal(self, x: Tensor, near: Tensor) -> Tensor:
+        return lax.platform_dependent(x, near, cpu=super().orthonormal, default=cholesky_qr)

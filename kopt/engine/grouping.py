@@ -1,0 +1,68 @@
+"""Which variables share a bucket."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+from ..backend import Variable, dtype_of, sharding, stepping, storage
+from ..backend.base import layout_of
+from ..rules import Rule
+from ..rules.matrices import Matrix
+from .buckets import Bucket, Pack, Single, Stack, Traits
+
+PACK_FROM = 3
+STACK_LIMIT = 2**25
+"""The most numbers in one tensor of a stack. That bounds the memory of its step."""
+
+
+def form_buckets(
+    rule: Rule,
+    variables: Sequence[Variable],
+    all_traits: dict[int, Traits],
+    pack_limit: int,
+    largest_tensor: Callable[[Variable, Traits], int],
+) -> list[Bucket]:
+    """Only variables that take the same step can share one.
+
+    Args:
+        pack_limit: The most weights that a variable in a pack may have.
+        largest_tensor: The most numbers in a variable, or in one tensor of its state.
+    """
+    packs = stepping.packs and rule.elementwise and rule.packable and not (rule.lazy or rule.linear)
+    stacks = rule.stackable and not rule.lazy
+    alike = defaultdict(list)
+    for position, traits in all_traits.items():
+        w, kind = variables[position], ("single",)
+        if stacks and isinstance(traits.plan, Matrix) and sharding.can_stack(w):
+            kind = ("stack", tuple(w.shape), sharding.stack_layout(w, (1, *w.shape)))
+        elif (
+            packs
+            and traits.plan is None
+            and math.prod(w.shape) <= pack_limit
+            and layout_of(w) is None
+        ):
+            kind = ("pack",)
+        alike[kind, traits, dtype_of(w), storage.device_of(w)].append(position)
+    buckets: list[Bucket] = []
+    for ((kind, *_), traits, _, _), positions in alike.items():
+        first = variables[positions[0]]
+        if kind == "pack" and len(positions) >= PACK_FROM:
+            parts = [positions]
+        elif kind == "stack" and len(positions) > 1:
+            parts = [*_bounded(positions, largest_tensor(first, traits), sharding.divisions(first))]
+        else:
+            parts = [[position] for position in positions]
+        for part in parts:
+            weights, joined = [variables[p] for p in part], Pack if kind == "pack" else Stack
+            buckets.append(
+                joined(part, weights, traits) if part[1:] else Single(part[0], weights[0], traits)
+            )
+    return buckets
+
+
+def _bounded(positions: list[int], size: int, devices: int) -> Iterator[list[int]]:
+    """As few parts as the limit allows, of one length if possible, which the devices divide."""
+    rounds = math.ceil(len(positions) / devices)
+    parts = math.ceil(rounds / max(1, STACK_LIMIT // (size * devices)))
+    length = math.ceil(rounds / parts) * devices
+    return (positions[start : start + length] for start in range(0, len(positions), length))
