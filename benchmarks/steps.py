@@ -14,7 +14,7 @@ from typing import Any
 
 import keras
 from kopt.experiments.training.backend import devices
-from steppers import BACKEND, Shapes, Step, keras_step, optax_step, sparse_step, torch_step
+from steppers import BACKEND, Shapes, keras_step, optax_step, sparse_step, torch_step
 from timing import clock, machine, race, report, summarize
 
 import kopt

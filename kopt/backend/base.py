@@ -242,6 +242,15 @@ class Stepping(Storage):
         """
         raise NotImplementedError
 
+    def compile(self, kernel: Function, weights: str, row: int, otherwise: Function) -> Function:
+        """Like `replay`, by the backend's compiler, for a kernel that may get any rows at a time.
+
+        Args:
+            row: The weights in a row. Variables of all shapes are viewed as rows of this length.
+            otherwise: The `replay` for what can't be compiled.
+        """
+        raise NotImplementedError
+
     def unrecorded(self, method: Method) -> Method:
         """Hide a method from AutoGraph and from autograd."""
         return method

@@ -1,6 +1,7 @@
 """Running the kernels on an engine's buckets, in as few calls as the backend allows."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
@@ -9,9 +10,12 @@ from ..backend import Rows, Tensor, Tensors, sparsity, stepping, storage
 from ..backend.base import Function
 from ..backend.keras_internals import keras_allows_xla
 from ..rules import Step
+from . import rounding
 from .buckets import WEIGHTS, Single, Work
 from .kernels import Common, Kernels, look_up
 from .memory import Memory
+
+COMPILE_FROM = 2**20
 
 
 class Dispatcher:
@@ -22,6 +26,7 @@ class Dispatcher:
         self._may_fuse = kernels.settings.values["fuse"]
         self._has_xla = self._may_fuse and keras_allows_xla()
         self._devices = list({storage.device_of(w) for w in memory.weights})
+        self._rounded_weights = sum(math.prod(x.shape) for x in memory.buckets if x.traits.rounded)
         self._compiled: dict[Hashable, Function] = {}
         self._replays: dict[Step, dict[int, Function]] = {}
 
@@ -106,14 +111,21 @@ class Dispatcher:
         bucket, traits = work.bucket, work.traits
         is_uniform = self._kernels.rule.elementwise and traits.plan is None and bool(bucket.shape)
         w = storage.read(bucket.weights[0])
-        key = (step, traits, w.dtype, w.device, None if is_uniform else bucket.shape)
+        row = self._row_to_compile(work) if is_uniform else None
+        key = (step, traits, w.dtype, w.device, row if is_uniform else bucket.shape)
         if key not in self._compiled:
             kernel = functools.partial(self._kernels.descend, step, traits)
             scalars = bucket.scalars if bucket.shape and not traits.is_stack else set()
-            self._compiled[key] = stepping.replay(
-                kernel, WEIGHTS, scalars, is_uniform or traits.is_stack
-            )
+            replay = stepping.replay(kernel, WEIGHTS, scalars, is_uniform or traits.is_stack)
+            self._compiled[key] = stepping.compile(kernel, WEIGHTS, row, replay) if row else replay
         return self._compiled[key]
+
+    def _row_to_compile(self, work: Work) -> int | None:
+        """Rounding takes dozens of operations. With much rounded state, compiling them pays."""
+        if not work.traits.rounded or self._rounded_weights < COMPILE_FROM:
+            return None
+        shape, dtype = work.bucket.shape, self._kernels.settings.values["state_dtype"]
+        return math.prod(shape[1:]) if work.traits.lazy else rounding.shortest_row(shape, dtype)
 
     def descend_rows(self, work: Work, rows: Rows, common: Common) -> None:
         """Not fused: XLA would compile again for each length of batch."""

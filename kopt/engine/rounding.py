@@ -33,6 +33,11 @@ def block_length(row: int) -> int:
     return next((n for n in (*range(32, 15, -1), *range(33, row)) if row % n == 0), row)
 
 
+def shortest_row(shape: Shape, dtype: str) -> int:
+    """A tensor gets the same codes if it is viewed as rows of this length."""
+    return shape[-1] if dtype == "bfloat16" else block_length(math.prod(shape[1:]))
+
+
 def _blocks_in(row: Shape) -> Shape:
     """The shape of a row's scales."""
     return math.prod(row) // block_length(math.prod(row)), *[1] * (len(row) - 1)

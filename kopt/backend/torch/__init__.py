@@ -11,6 +11,7 @@ from torch import nn
 from ..base import Adapter, Function, Graph, NativeWeight, Scope, Tensor, Variable, map_tree
 from ..keras_internals import is_stateless, native_value
 from .algebra import TorchAlgebra
+from .compiling import Compiled
 from .replay import Replay
 
 _PRODUCT = re.compile(
@@ -84,6 +85,9 @@ class Torch(TorchAlgebra, Adapter):
 
     def replay(self, kernel: Function, weights: str, scalars: set[str], by_rows: bool) -> Function:
         return Replay(kernel, self.in_place(kernel), weights, scalars, by_rows)
+
+    def compile(self, kernel: Function, weights: str, row: int, otherwise: Function) -> Function:
+        return Compiled(kernel, weights, row, otherwise)
 
     def read(self, x: Any) -> Tensor:
         return (
