@@ -18,6 +18,8 @@ from ..rules.matrices import (
 )
 from .cautious import MomentumMethod
 
+ByAxis = dict[int, Tensor]
+
 
 class SOAP(MomentumMethod):
     """Adam in the eigenbasis of Shampoo's preconditioner (Vyas et al., 2024).
@@ -64,41 +66,45 @@ class SOAP(MomentumMethod):
     def rule(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
         g = h.plan.of(g) if h.plan else g
         bases = {axis: state[f"basis_{axis}"] for axis in self._axes(h)}
-        counted, k = choose(h.t > 1, g, ops.zeros_like(g)), ops.maximum(h.t - 1, 1.0)
-        m = lerp(counted, state.m, h.beta_1)
-        v = lerp(ops.square(_rotate(counted, bases, h)), state.v, h.beta_2)
+        m = choose(h.t > 1, lerp(g, state.m, h.beta_1), state.m)
+        v = choose(h.t > 1, lerp(ops.square(_rotate(g, bases, h)), state.v, h.beta_2), state.v)
         scaled = over_root(_rotate(m, bases, h), v, h.epsilon)
         step = _rotate(scaled, {axis: transpose(q) for axis, q in bases.items()}, h)
+        k = ops.maximum(h.t - 1, 1.0)
         rate = debias(h.learning_rate * ops.sqrt(one_minus_power(h.beta_2, k)), h.beta_1, k)
 
-        new = State(m=m)
-        for axis, basis in bases.items():
-            factor = lerp(gram(g, axis, h), state[f"factor_{axis}"], h.beta_2)
-            basis, v = _refresh(factor, basis, v, axis, h)
-            new |= {f"factor_{axis}": factor, f"basis_{axis}": basis}
-        return rate * (h.plan.back(step, w) if h.plan else step), State(new, v=v)
+        factors = {x: lerp(gram(g, x, h), state[f"factor_{x}"], h.beta_2) for x in bases}
+        if bases:
+            is_due = h.every(h.precondition_frequency, after=1)
+            bases, v = when(is_due, lambda: _refresh(factors, bases, v, h), (bases, v))
+        new = State(m=m, v=v)
+        for axis in bases:
+            new |= {f"factor_{axis}": factors[axis], f"basis_{axis}": bases[axis]}
+        return rate * (h.plan.back(step, w) if h.plan else step), new
 
 
-def _rotate(x: Tensor, bases: dict[int, Tensor], h: Hyperparameters) -> Tensor:
+def _rotate(x: Tensor, bases: ByAxis, h: Hyperparameters) -> Tensor:
     for axis, basis in bases.items():
         x = h.matmul(transpose(basis), x) if axis == 0 else h.matmul(x, basis)
     return x
 
 
 def _refresh(
-    factor: Tensor, basis: Tensor, v: Tensor, axis: int, h: Hyperparameters
-) -> tuple[Tensor, Tensor]:
-    """The basis, largest eigenvalue first, and v in the same order."""
+    factors: ByAxis, bases: ByAxis, v: Tensor, h: Hyperparameters
+) -> tuple[ByAxis, Tensor]:
+    """The bases, largest eigenvalue first, and v in the same order."""
+    factors = {axis: unit_scale(x) for axis, x in factors.items()}
 
-    def start() -> Tensor:
-        return ops.flip(algebra.eigenvectors(unit_scale(factor)), axis=-1)
+    def start() -> tuple[ByAxis, Tensor]:
+        return {axis: ops.flip(algebra.eigh(x)[1], -1) for axis, x in factors.items()}, v
 
-    def iterate() -> tuple[Tensor, Tensor]:
-        product = algebra.matmul(unit_scale(factor), basis)
-        order = ops.argsort(-ops.sum(basis * product, axis=-2))
-        new = algebra.orthonormal(reorder(product, order, 1), near=reorder(basis, order, 1))
-        return new, reorder(v, order, axis)
+    def iterate() -> tuple[ByAxis, Tensor]:
+        new, sorted_v = {}, v
+        for axis, basis in bases.items():
+            product = algebra.matmul(factors[axis], basis)
+            order = ops.argsort(-ops.sum(basis * product, axis=-2))
+            new[axis] = algebra.orthonormal(reorder(product, order, 1), reorder(basis, order, 1))
+            sorted_v = reorder(sorted_v, order, axis)
+        return new, sorted_v
 
-    is_due = h.every(h.precondition_frequency, after=1) & (h.t > 1)
-    basis, v = when(is_due, iterate, (basis, v))
-    return when(h.t < 2, start, basis), v
+    return when(h.t < 2, start, when(h.t > 1, iterate, (bases, v)))

@@ -146,9 +146,9 @@ class Algebra:
         """Call the faster one on x. Only LAPACK is quick at factorizing many small matrices."""
         return by_lapack(x)
 
-    def eigenvectors(self, x: Tensor) -> Tensor:
-        """Of symmetric matrices, as columns, with the smallest eigenvalue first."""
-        return ops.eigh(x)[1]
+    def eigh(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The eigenvalues of symmetric matrices, rising, and their eigenvectors as columns."""
+        return ops.eigh(x)
 
     def orthonormal(self, x: Tensor, near: Tensor) -> Tensor:
         """The Q of x = Q R. Where x lacks a direction, the basis `near` may supply it."""
@@ -306,12 +306,12 @@ class Sharding:
         """The layout for a tensor of this shape, which has a part for each weight of a stack."""
         return None
 
-    def divide(self, stack: Tensor, weight: Variable) -> Tensor:
-        """Give a stack of such weights its layout."""
-        return stack
+    def divided(self, kernel: Function, layout: Any) -> Function:
+        """Have each device run `kernel(operands, inputs, common)` on its own part of a stack."""
+        raise NotImplementedError
 
     def collect(self, stack: Tensor, weight: Variable) -> Tensor:
-        """Lay it out so that each of its parts lies as the weight does."""
+        """Give every device all of a divided stack."""
         return stack
 
 

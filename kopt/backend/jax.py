@@ -9,7 +9,18 @@ import numpy as np
 from jax import numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from .base import Adapter, Function, Graph, Scope, Shape, Tensor, Tensors, Variable, layout_of
+from .base import (
+    Adapter,
+    Function,
+    Graph,
+    Scope,
+    Shape,
+    Tensor,
+    Tensors,
+    Variable,
+    layout_of,
+    map_tree,
+)
 from .jax_algebra import JaxAlgebra
 
 _PRODUCTS = ("dot_general", "conv_general_dilated")
@@ -107,14 +118,19 @@ class Jax(JaxAlgebra, Adapter):
         own = layout.spec if shape[1:] == tuple(weight.shape) else ()
         return NamedSharding(layout.mesh, PartitionSpec(None, *own))
 
-    def divide(self, stack: Tensor, weight: Variable) -> Tensor:
-        layout = self.stack_layout(weight, stack.shape)
-        return stack if layout is None else jax.lax.with_sharding_constraint(stack, layout)
+    def divided(self, kernel: Function, layout: Any) -> Function:
+        def run(operands: Any, inputs: Any, common: Any) -> Any:
+            own = map_tree(lambda x: layout.spec if x.ndim else PartitionSpec(), [operands, inputs])
+            specs = {"in_specs": (*own, PartitionSpec()), "out_specs": own[0]}
+            on_each = jax.shard_map(kernel, mesh=layout.mesh, check_vma=False, **specs)
+            return on_each(operands, inputs, common)
+
+        return run
 
     def collect(self, stack: Tensor, weight: Variable) -> Tensor:
         if self.divisions(weight) == 1:
             return stack
-        return jax.lax.with_sharding_constraint(self.divide(stack, weight), _sharding(weight))
+        return jax.lax.with_sharding_constraint(stack, _sharding(weight))
 
     def trace(self, function: Function, weights: list[Variable], data: list[Tensor]) -> Graph:
         specs = [[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in xs] for xs in (weights, data)]

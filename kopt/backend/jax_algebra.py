@@ -1,6 +1,7 @@
 """Products and factorizations on JAX, which learns the device only as it compiles."""
 
 import functools
+from typing import Any
 
 import jax
 from jax import lax
@@ -15,6 +16,18 @@ def _product(a: Tensor, b: Tensor, dtype: str) -> Tensor:
     if dtype != "bfloat16":
         return jnp.matmul(a, b, precision=dtype)
     return jnp.matmul(a.astype(dtype), b.astype(dtype), precision="bfloat16").astype(a.dtype)
+
+
+def _in_turn(function: Function, x: Tensor) -> Any:
+    """One matrix at a time. On a CPU, batched LAPACK calls can block all of XLA's threads."""
+    if x.ndim == 2:
+        return function(x)
+    results = lax.map(function, x.reshape(-1, *x.shape[-2:]))
+    return jax.tree.map(lambda y: y.reshape(*x.shape[:-2], *y.shape[1:]), results)
+
+
+def _qr(x: Tensor) -> Tensor:
+    return _in_turn(lambda one: jnp.linalg.qr(one)[0], x)
 
 
 def _excess(x: Tensor) -> Tensor:
@@ -48,7 +61,7 @@ def cholesky_qr(x: Tensor, near: Tensor) -> Tensor:
         (0, x, _excess(x)),
     )
     done = is_done(excess)
-    return lax.cond(done.all(), lambda: q, lambda: jnp.where(done, q, jnp.linalg.qr(x)[0]))
+    return lax.cond(done.all(), lambda: q, lambda: jnp.where(done, q, _qr(x)))
 
 
 class JaxAlgebra(Algebra):
@@ -59,9 +72,12 @@ class JaxAlgebra(Algebra):
             return on_cpu(a, b)
         return lax.platform_dependent(a, b, cpu=on_cpu, default=on_gpu)
 
+    def eigh(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return _in_turn(jnp.linalg.eigh, x)
+
     def factorize(self, x: Tensor, by_lapack: Function, by_products: Function) -> Tensor:
         return lax.platform_dependent(x, cpu=by_lapack, default=by_products)
 
     @functools.partial(jax.jit, static_argnames="self", inline=True)
     def orthonormal(self, x: Tensor, near: Tensor) -> Tensor:
-        return lax.platform_dependent(x, near, cpu=super().orthonormal, default=cholesky_qr)
+        return lax.platform_dependent(x, near, cpu=lambda x, _: _qr(x), default=cholesky_qr)

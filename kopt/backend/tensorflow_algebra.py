@@ -40,7 +40,7 @@ def _size(x: Tensor) -> Tensor:
     return tf.sqrt(tf.reduce_sum(x * x, axis=(-2, -1), keepdims=True))
 
 
-def _jacobi_eigenvectors(x: Tensor) -> Tensor:
+def _jacobi(x: Tensor) -> tuple[Tensor, Tensor]:
     """Jacobi's method, rotating all pairs of axes at once. XLA's own takes them in turn."""
     dot, transpose = _precise_product, tf.linalg.matrix_transpose
     identity = tf.eye(x.shape[-1], batch_shape=x.shape[:-2], dtype=x.dtype)
@@ -67,8 +67,8 @@ def _jacobi_eigenvectors(x: Tensor) -> Tensor:
         return tf.reduce_any(_size(rotated * upper) > 10 * noise)
 
     q, rotated = tf.while_loop(is_unfinished, sweep, (identity, x), maximum_iterations=_MOST_SWEEPS)
-    order = tf.argsort(tf.linalg.diag_part(rotated))
-    return _take(q, order, -1)
+    values = tf.linalg.diag_part(rotated)
+    return tf.sort(values), _take(q, tf.argsort(values), -1)
 
 
 class TensorFlowAlgebra(Algebra):
@@ -84,6 +84,6 @@ class TensorFlowAlgebra(Algebra):
     def factorize(self, x: Tensor, by_lapack: Function, by_products: Function) -> Tensor:
         return by_products(x) if is_in_xla() or has_gpu() else by_lapack(x)
 
-    def eigenvectors(self, x: Tensor) -> Tensor:
+    def eigh(self, x: Tensor) -> tuple[Tensor, Tensor]:
         is_slow = is_in_xla() and x.shape[-1] > _SHORT_SIDE
-        return _jacobi_eigenvectors(x) if is_slow else super().eigenvectors(x)
+        return _jacobi(x) if is_slow else super().eigh(x)

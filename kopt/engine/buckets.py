@@ -72,6 +72,8 @@ class _Bucket:
 
     shape: tuple[int, ...]
     constants: Given
+    division: Any = None
+    """The layout by which devices divide its work, if they do."""
 
     def __init__(self, positions: list[int], weights: list[Variable], traits: Traits) -> None:
         self.positions, self.weights, self.traits = positions, weights, traits
@@ -128,7 +130,7 @@ class _Joined(_Bucket):
     The state stays joined. The weights and gradients are joined at each step.
     """
 
-    def _divide(self, owners: np.ndarray, row: Shape) -> None:
+    def _assign_rows(self, owners: np.ndarray, row: Shape) -> None:
         self.owners, self.shape = owners, (len(owners), *row)
         self._shapes = [tuple(w.shape) for w in self.weights]
         self.constants = {"members": self._column(self.positions, "int32")}
@@ -198,7 +200,7 @@ class Pack(_Joined):
         super().__init__(positions, weights, traits)
         sizes = [math.prod(w.shape) for w in weights]
         self._rows = [math.ceil(size / WIDTH) for size in sizes]
-        self._divide(np.repeat(range(len(weights)), self._rows), (WIDTH,))
+        self._assign_rows(np.repeat(range(len(weights)), self._rows), (WIDTH,))
         if any(size % WIDTH for size in sizes):
             counts = [np.minimum(size - np.arange(0, size, WIDTH), WIDTH) for size in sizes]
             filled = np.concatenate(counts)[:, None]
@@ -233,16 +235,15 @@ class Stack(_Joined):
 
     def __init__(self, positions: list[int], weights: list[Variable], traits: Traits) -> None:
         super().__init__(positions, weights, replace(traits, is_stack=True))
-        count = len(weights)
-        padded = count + -count % sharding.divisions(weights[0])
-        self._divide(np.minimum(range(padded), count - 1), tuple(weights[0].shape))
+        count, devices = len(weights), sharding.divisions(weights[0])
+        self._assign_rows(np.minimum(range(count + -count % devices), count - 1), weights[0].shape)
+        self.division = self.layout(self.shape) if devices > 1 else None
 
     def layout(self, shape: Shape) -> Any:
         return sharding.stack_layout(self.weights[0], shape)
 
     def join(self, tensors: Sequence[Tensor]) -> Tensor:
-        joined = arithmetic.stack([tensors[owner] for owner in self.owners])
-        return sharding.divide(joined, self.weights[0])
+        return arithmetic.stack([tensors[owner] for owner in self.owners])
 
     def split(self, joined: Tensor) -> Sequence[Tensor]:
         return arithmetic.unstack(sharding.collect(joined, self.weights[0]))[: len(self.weights)]

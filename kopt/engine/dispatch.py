@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
-from ..backend import Rows, Tensor, Tensors, sparsity, stepping, storage
+from ..backend import Rows, Tensor, Tensors, sharding, sparsity, stepping, storage
 from ..backend.base import Function
 from ..backend.keras_internals import keras_allows_xla
 from ..rules import Step
@@ -31,14 +31,20 @@ class Dispatcher:
         self._replays: dict[Step, dict[int, Function]] = {}
 
     def _compile(
-        self, function: Function, *static: Any, shapes: Hashable = None, fuse: bool = True
+        self,
+        function: Function,
+        *static: Any,
+        shapes: Hashable = None,
+        fuse: bool = True,
+        division: Hashable = None,
     ) -> Function:
         bound = functools.partial(function, *static)
         if not stepping.compiles:
             # There is nothing to keep, and `torch.compile` may fail to trace the look-up.
             return stepping.in_place(bound)
-        key = (function, static, shapes, fuse)
+        key = (function, static, shapes, fuse, division)
         if key not in self._compiled:
+            bound = sharding.divided(bound, division) if division else bound
             self._compiled[key] = stepping.in_place(bound, fuse and self._has_xla)
         return self._compiled[key]
 
@@ -68,13 +74,18 @@ class Dispatcher:
                 large.append([x])
         for call in (*large, *small.values()):
             buckets, traits = [x.bucket for x in call], tuple(x.traits for x in call)
-            # Matrix rules gain nothing from fusing, and XLA's `eigh` is many times slower. A linear
+            # Matrix rules gain nothing from fusing, and would lose LAPACK by it. A linear
             # rule does too little to small variables to pay for a call into XLA.
             is_trivial = self._kernels.rule.linear and buckets[0].is_small
             fuse = traits[0].plan is None and not is_trivial
             shapes = tuple(bucket.shape for bucket in buckets)
             descend = self._compile(
-                self._kernels.descend_all, step, traits, shapes=shapes, fuse=fuse
+                self._kernels.descend_all,
+                step,
+                traits,
+                shapes=shapes,
+                fuse=fuse,
+                division=buckets[0].division,
             )
             inputs = [x.inputs() for x in call]
             with storage.on(buckets[0].device):

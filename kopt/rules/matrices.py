@@ -68,9 +68,9 @@ def choose(flags: Tensor, new: Tensor, old: Tensor) -> Tensor:
 
 
 def when(is_due: Tensor, compute: Callable[[], Any], old: Any) -> Any:
-    """`compute()` for the variables that are due, and `old` for the rest: a tensor or a tuple.
+    """`compute()` for the variables that are due, and `old` for the rest.
 
-    Unless one is due, nothing is computed.
+    Both may be nested tuples and dicts of tensors. Unless a variable is due, nothing is computed.
     """
     if len(is_due.shape) == 0:
         return ops.cond(is_due, compute, lambda: old)

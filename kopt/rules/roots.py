@@ -19,7 +19,7 @@ def inverse_root(x: Tensor, degree: int, ridge: Tensor) -> Tensor:
 
 
 def by_eigenvectors(x: Tensor, degree: int, ridge: Tensor) -> Tensor:
-    values, vectors = ops.eigh(x)
+    values, vectors = algebra.eigh(x)
     values = ratio(ops.relu(values), ops.max(values, axis=-1, keepdims=True)) + ridge
     powers = ops.exp(-ops.log(values) / degree)
     return algebra.matmul(vectors * ops.expand_dims(powers, -2), transpose(vectors))
