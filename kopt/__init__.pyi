@@ -43,6 +43,7 @@ from kopt.algorithms.yogi import Yogi as _Yogi
 from kopt.rules.fields import flag as flag
 from kopt.rules.fields import number as number
 from kopt.rules.fields import patterns as patterns
+from kopt.rules.fields import precision as precision
 from kopt.integration.callbacks import refresh_batch_norm as refresh_batch_norm
 from kopt import rules as rules
 from kopt import schedules as schedules
@@ -90,6 +91,7 @@ __all__ = [
     "flag",
     "number",
     "patterns",
+    "precision",
     "refresh_batch_norm",
     "rules",
     "schedules",
@@ -1090,6 +1092,9 @@ class Muon(_Muon, _CommonSettings):
         exclude_layers: Patterns for more variables or layers to give to AdamW.
         include_layers: Patterns for embeddings or output layers to orthogonalize after all.
         exclude_embeddings: Whether embeddings go to AdamW.
+        matmul_dtype: The precision of the matrix products: "float32", "tensorfloat32" or
+            "bfloat16". "auto" is float32 on a CPU, and on a GPU the lowest at which this
+            rule learns as well.
         cautious: Whether to skip the weights whose step and gradient disagree in sign.
         weight_decay: Each update also takes about learning_rate × weight_decay of each
             weight. λ in the equations.
@@ -1135,6 +1140,7 @@ class Muon(_Muon, _CommonSettings):
         exclude_layers: str | Sequence[str | int] | None = (),
         include_layers: str | Sequence[str | int] | None = (),
         exclude_embeddings: bool = True,
+        matmul_dtype: str | None = "auto",
         *,
         cautious: bool = False,
         weight_decay: float | None = None,
@@ -1534,6 +1540,9 @@ class SOAP(_SOAP, _CommonSettings):
         precondition_frequency: The updates between two refreshes of Q, each by one power
             iteration.
         max_precondition_dim: A longer side has no factor.
+        matmul_dtype: The precision of the matrix products: "float32", "tensorfloat32" or
+            "bfloat16". "auto" is float32 on a CPU, and on a GPU the lowest at which this
+            rule learns as well.
         cautious: Whether to skip the weights whose step and gradient disagree in sign.
         weight_decay: Each update also takes about learning_rate × weight_decay of each
             weight. λ in the equations.
@@ -1569,6 +1578,7 @@ class SOAP(_SOAP, _CommonSettings):
         epsilon: float = 1e-08,
         precondition_frequency: int = 10,
         max_precondition_dim: int = 2048,
+        matmul_dtype: str | None = "auto",
         *,
         cautious: bool = False,
         weight_decay: float | None = None,
@@ -1745,6 +1755,9 @@ class Shampoo(_Shampoo, _CommonSettings):
         block_size: The longest side of a block.
         max_precondition_dim: A longer side has no factor, and the other side's exponent is
             then -½.
+        matmul_dtype: The precision of the matrix products: "float32", "tensorfloat32" or
+            "bfloat16". "auto" is float32 on a CPU, and on a GPU the lowest at which this
+            rule learns as well.
         cautious: Whether to skip the weights whose step and gradient disagree in sign.
         weight_decay: Each update also takes about learning_rate × weight_decay of each
             weight. λ in the equations.
@@ -1782,6 +1795,7 @@ class Shampoo(_Shampoo, _CommonSettings):
         precondition_frequency: int = 10,
         block_size: int = 256,
         max_precondition_dim: int = 8192,
+        matmul_dtype: str | None = "auto",
         *,
         cautious: bool = False,
         weight_decay: float | None = None,

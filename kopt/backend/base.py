@@ -119,6 +119,10 @@ class Arithmetic:
         found = dict(zip([*first, *rest], others, strict=True))
         return {k: found[k] for k in first}, x, {k: found[k] for k in rest}
 
+    def after(self, done: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
+        """The `tensors`, which a compiled step won't touch until it has computed `done`."""
+        return self.optimization_barrier([*done, *tensors])[len(done) :]
+
     def pack(self, tensors: Sequence[Tensor], width: int) -> Tensor:
         """Concatenate the tensors into one matrix. Each starts a new row, padded with zeros."""
         raise NotImplementedError

@@ -82,9 +82,14 @@ class Jax(JaxAlgebra, Adapter):
         if jax.default_backend() != "cpu":
             return super().in_order(first, x, rest)
         first = dict(zip(first, self.optimization_barrier([*first.values()]), strict=True))
-        # Adding a zero that is computed from `first` makes x depend on it.
-        corners = [abs(own[(0,) * own.ndim]).astype(x.dtype) for own in first.values()]
-        return first, x + jnp.minimum(sum(corners), 0), rest
+        return first, self.after([*first.values()], [x])[0], rest
+
+    def after(self, done: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
+        if jax.default_backend() != "cpu":
+            return super().after(done, tensors)
+        # Adding a zero that is computed from `done` makes them depend on it.
+        zero = jnp.fmin(sum(abs(x[(0,) * x.ndim]).astype("float32") for x in done), 0)
+        return [x + zero.astype(x.dtype) for x in tensors]
 
     def optimization_barrier(self, tensors: list[Tensor]) -> list[Tensor]:
         if jax.default_backend() != "cpu":

@@ -41,8 +41,8 @@ def cholesky_qr(x: Tensor, near: Tensor) -> Tensor:
     On a GPU, `qr` of a stack is slower than of its matrices in turn, and Cholesky's isn't.
     """
     rounding, identity = jnp.finfo(x.dtype).eps, jnp.eye(x.shape[-1], dtype=x.dtype)
-    x = x + rounding * near
-    x = x / jnp.linalg.norm(x, axis=-2, keepdims=True)
+    start = x + rounding * near
+    start /= jnp.linalg.norm(start, axis=-2, keepdims=True)
 
     def is_done(excess: Tensor) -> Tensor:
         return jnp.all(jnp.abs(excess) < 100 * rounding, axis=(-2, -1), keepdims=True)
@@ -58,7 +58,7 @@ def cholesky_qr(x: Tensor, near: Tensor) -> Tensor:
     _, q, excess = lax.while_loop(
         lambda state: (state[0] < _MOST_PASSES) & ~is_done(state[2]).all(),
         one_pass,
-        (0, x, _excess(x)),
+        (0, start, _excess(start)),
     )
     done = is_done(excess)
     return lax.cond(done.all(), lambda: q, lambda: jnp.where(done, q, _qr(x)))

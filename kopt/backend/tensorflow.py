@@ -79,6 +79,10 @@ class TensorFlow(TensorFlowAlgebra, Adapter):
     def optimization_barrier(self, tensors: list[Tensor]) -> list[Tensor]:
         return list(xla_optimization_barrier(tensors)) if self.is_in_xla() else tensors
 
+    def after(self, done: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
+        with tf.control_dependencies(done):
+            return super().after(done, tf.identity_n(tensors))
+
     def bitcast(self, x: Tensor, dtype: str) -> Tensor:
         return tf.bitcast(x, dtype)
 

@@ -229,6 +229,10 @@ class Stack(_Joined):
 
     Devices that would all step the same matrices divide them instead. The last one is repeated
     until each device has as many.
+
+    Attributes:
+        waits_for: The weights that a step updates before it starts on this stack. A compiler would
+            otherwise start on all stacks at once, and need memory for all.
     """
 
     is_small = False
@@ -237,12 +241,20 @@ class Stack(_Joined):
         super().__init__(positions, weights, replace(traits, is_stack=True))
         count, devices = len(weights), sharding.divisions(weights[0])
         self._assign_rows(np.minimum(range(count + -count % devices), count - 1), weights[0].shape)
+        self.waits_for: list[Variable] = []
         self.division = self.layout(self.shape) if devices > 1 else None
+
+    @property
+    def size(self) -> int:
+        """The most numbers in one of its tensors."""
+        return max(math.prod(x.shape) for x in (self, *self.state.values()))
 
     def layout(self, shape: Shape) -> Any:
         return sharding.stack_layout(self.weights[0], shape)
 
     def join(self, tensors: Sequence[Tensor]) -> Tensor:
+        if self.waits_for:
+            tensors = arithmetic.after([*map(storage.read, self.waits_for)], list(tensors))
         return arithmetic.stack([tensors[owner] for owner in self.owners])
 
     def split(self, joined: Tensor) -> Sequence[Tensor]:

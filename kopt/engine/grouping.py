@@ -66,3 +66,14 @@ def _bounded(positions: list[int], size: int, devices: int) -> Iterator[list[int
     parts = math.ceil(rounds / max(1, STACK_LIMIT // (size * devices)))
     length = math.ceil(rounds / parts) * devices
     return (positions[start : start + length] for start in range(0, len(positions), length))
+
+
+def take_turns(stacks: list[Stack]) -> None:
+    """Let stacks be stepped at the same time only while they are within the limit together."""
+    earlier: list[Variable] = []
+    current: list[Stack] = []
+    for stack in stacks:
+        if sum(x.size for x in (*current, stack)) > STACK_LIMIT:
+            earlier, current = [w for x in current for w in x.weights], []
+        stack.waits_for = earlier
+        current.append(stack)

@@ -15,7 +15,7 @@ from ..backend.keras_internals import new_variable, settings_variable
 from ..model.selection import path_of
 from . import averages, rounding
 from .buckets import MASTER, SMALL, Bucket, Pack, Stack, Traits, is_narrow, without_padding
-from .grouping import form_buckets
+from .grouping import form_buckets, take_turns
 from .kernels import Common, Kernels
 
 SUM = "gradient_sum"
@@ -67,6 +67,7 @@ class Memory:
             bucket.state = self._create(
                 self._first_state(bucket, common), bucket.weights[0], bucket.layout
             )
+        take_turns([x for x in self.buckets if isinstance(x, Stack)])
         with storage.on(storage.device_of(weights[0]) if weights else None):
             self.shared = self._create(common["shared"])
         self.extras = [

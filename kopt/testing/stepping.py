@@ -11,6 +11,7 @@ import numpy as np
 from keras import ops
 
 from .. import backend
+from ..model.roles import set_role
 from . import harness
 from .harness import START, STEPS, Subject, assert_same, distance, require, train, values, variables
 
@@ -80,6 +81,27 @@ def independence(make: Subject) -> None:
     if not optimizer.state.engine.memory.shared:
         alone = train(make(weight_decay=0.1), variables(count=1), finalize=False)
         assert_same("alone", values(weights), alone)
+
+
+def stacking(make: Subject) -> None:
+    """Matrices of one shape in a stack = each by itself, also if one misses some gradients."""
+
+    def run(is_stacked: bool) -> harness.Weights:
+        names = ("matrix", "embeddings")
+        weights = [keras.Variable(START[name], name=name) for name in names]
+        for w in weights:
+            set_role(w, "hidden")
+        # Variables in different groups share no stack.
+        optimizer = make(groups=[] if is_stacked else [{"patterns": ["matrix"]}])
+        step = harness.stepper(optimizer, weights, "eager")
+        with warnings.catch_warnings(action="ignore"):
+            for number in range(STEPS):
+                first, second = harness.gradients(weights, number)
+                step([None if number == 3 else first, 8 * second])
+        return values(weights)
+
+    harness.needs(make().stackable, "its rule isn't `stackable`")
+    assert_same("in a stack", run(is_stacked=True), run(is_stacked=False))
 
 
 def sparse_gradients(make: Subject) -> None:

@@ -77,6 +77,7 @@ FAULTS = [
     pytest.param(broken.DropsASetting, "configuration"),
     pytest.param(broken.CountsInPython, "compilation", marks=compiling),
     pytest.param(broken.IsNotElementwise, "independence", marks=packing),
+    pytest.param(broken.MeasuresItsWholeStack, "stacking"),
     pytest.param(broken.DoesNotRest, "sparse_gradients", marks=tensorflow_only),
     pytest.param(broken.HasNarrowState, "narrow_weights"),
     pytest.param(broken.RoundsToFloat32, "float64_weights", marks=tensorflow_only),

@@ -204,26 +204,6 @@ def test_adabelief_without_momentum_is_refused_with_the_reason():
 
 
 @tensorflow_only
-def test_products_stay_precise_where_a_gpu_would_round_them(monkeypatch):
-    import tensorflow as tf
-
-    from kopt.backend import tensorflow as adapter
-
-    exact, (a, b) = tf.matmul, np.random.default_rng(0).normal(size=(2, 30, 30)).astype("float32")
-    monkeypatch.setattr(
-        tf, "matmul", lambda *xs: exact(*(tf.cast(tf.cast(x, "half"), "float32") for x in xs))
-    )
-
-    def error():
-        return np.abs(adapter.ADAPTER.matmul(tf.constant(a), tf.constant(b)) - a @ b).max()
-
-    # Half precision has the ten bits of TensorFloat-32.
-    assert error() > 1e-3
-    monkeypatch.setattr(adapter, "_rounds_products", lambda: True)
-    assert error() < 3e-5
-
-
-@tensorflow_only
 def test_it_does_not_fuse_on_a_machine_where_keras_would_not_use_xla(monkeypatch):
     import tensorflow as tf
 

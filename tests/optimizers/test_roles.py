@@ -1,6 +1,7 @@
 """An optimizer knows its model: roles, matrix shapes and names."""
 
 import gc
+import json
 import weakref
 
 import keras
@@ -315,3 +316,56 @@ def test_an_optimizer_keeps_no_model_alive():
     keras.backend.clear_session()
     gc.collect()
     assert reference() is None and "muon 4x5" in optimizer.routing().values()
+
+
+def experts():
+    return around(layers.EinsumDense("bed,edf->bef", (4, 8), name="experts"), 4, 6)
+
+
+@pytest.mark.parametrize("kind", [kopt.Muon, kopt.SOAP, kopt.Shampoo])
+def test_each_expert_steps_as_a_matrix_of_its_own_would(kind):
+    settings = {} if kind is kopt.Muon else {"precondition_frequency": 2, "max_precondition_dim": 6}
+    model, together, apart = experts(), kind(0.1, **settings), kind(0.1, **settings)
+    kernel, rng = model.weights[0], np.random.default_rng(0)
+    matrices = [keras.Variable(x) for x in kernel.numpy()]
+    together.bind(model)
+    for _ in range(3):
+        g = (rng.normal(size=kernel.shape) * [[[1]], [[0.3]], [[0.1]], [[0.01]]]).astype("float32")
+        together.apply([ops.convert_to_tensor(g)], [kernel])
+        apart.apply([*map(ops.convert_to_tensor, g)], matrices)
+    np.testing.assert_allclose(kernel.numpy(), [x.numpy() for x in matrices], atol=1e-4)
+
+
+def test_batch_axes_can_be_said_or_denied_and_are_saved(tmp_path):
+    model = experts()
+    assert routing(model) == {"experts/kernel": "4x6x8"}
+    kopt.set_role(model.weights[0], "hidden", batch_axes=[])
+    assert routing(model) == {"experts/kernel": "6x32"}
+    model = around(Mixer(name="mixer"), 4)
+    kopt.set_role(model.weights[0], "hidden", batch_axes=[0])
+    assert routing(model) == {"mixer/w": "3x4x2"}
+    model.save(tmp_path / "model.keras")
+    assert (
+        "muon 3x4x2"
+        in keras.models.load_model(tmp_path / "model.keras").optimizer.routing().values()
+    )
+    with pytest.raises(ValueError, match="Axis 0 can't be in both"):
+        kopt.set_role(model.weights[0], "hidden", input_axes=[0], batch_axes=[-3])
+    with pytest.raises(ValueError, match="`batch_axes` must list axes of"):
+        kopt.set_role(model.weights[0], "hidden", batch_axes=[3])
+
+
+@pytest.mark.filterwarnings("error:.*starts afresh")
+def test_experts_that_format_2_joined_stay_joined():
+    old, new, store = experts(), experts(), {}
+    kopt.set_role(old.weights[0], "hidden", batch_axes=[])
+    for model in (old, new):
+        model.compile(kopt.SOAP(), "mse")
+        model.optimizer.build(model.weights)
+    old.optimizer.save_own_variables(store)
+    header = json.loads(store["header"].tobytes())
+    header |= {"format": 2, "roles": [role[:2] for role in header["roles"]]}
+    new.optimizer.load_own_variables(
+        store | {"header": np.frombuffer(json.dumps(header).encode(), "uint8")}
+    )
+    assert str(new.optimizer.plan(new.weights)[0]) == "6x32"

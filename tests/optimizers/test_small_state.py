@@ -4,6 +4,7 @@ import math
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import keras
 import numpy as np
@@ -11,10 +12,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import layers, ops
-from support.catalogue import tensorflow_only
+from support.catalogue import BACKEND, tensorflow_only
 
 import kopt
-from kopt.engine import rounding
+from kopt.engine import dispatch, rounding
 from kopt.testing import harness
 
 DTYPES = pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
@@ -187,3 +188,67 @@ def test_a_skipped_batch_takes_no_part_in_an_accumulated_update():
     assert (w.numpy(), optimizer.skipped_steps, int(optimizer.iterations)) == (-2, 2, 1)
     optimizer.reset()
     assert optimizer.skipped_steps == 0
+
+
+@tensorflow_only
+@DTYPES
+def test_outside_xla_a_gpu_gets_no_int32_arithmetic_and_the_same_codes(dtype, monkeypatch):
+    import tensorflow as tf
+
+    x = np.random.default_rng(0).normal(size=(5, 64)).astype("float32") ** 9
+    expected = stored(x, dtype, step=12_345)
+    monkeypatch.setattr("kopt.backend.tensorflow.has_gpu", lambda: True)
+    assert np.array_equal(stored(x, dtype, step=12_345), expected)
+
+    def round_trip(x, step):
+        found = rounding.encode("x", x, dtype, step)
+        return rounding.decode(found["x"], found.get("x_scale"))
+
+    graph = tf.function(round_trip, autograph=False).get_concrete_function(x, tf.constant(1)).graph
+    outputs = [(op.type, y) for op in graph.get_operations() for y in op.outputs]
+    on_int32 = {kind for kind, y in outputs if y.dtype == "int32" and y.shape.rank == 2}
+    assert on_int32 <= {"Bitcast", "Cast"}
+
+
+torch_only = pytest.mark.skipif(BACKEND != "torch", reason="the others always compile")
+
+
+def after_three_steps(optimizer):
+    shapes = [(32, 32), (64, 96), (3, 3, 16, 32), (5,)]
+    weights = [keras.Variable(harness.sixty_fourths(i, *x)) for i, x in enumerate(shapes)]
+    for t in range(3):
+        optimizer.apply(
+            [ops.convert_to_tensor(harness.sixty_fourths(t, *x)) for x in shapes], weights
+        )
+    return np.concatenate([w.numpy().ravel() for w in weights])
+
+
+@torch_only
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:PyTorch can't compile")
+@pytest.mark.parametrize(("dtype", "programs"), [("int8", 1), ("bfloat16", 2)])
+def test_pytorch_compiles_the_step_once_much_state_is_rounded(dtype, programs, monkeypatch):
+    import torch
+
+    monkeypatch.setattr(torch, "compile", mock.Mock(wraps=torch.compile))
+    expected = after_three_steps(kopt.AdamW(0.1, state_dtype=dtype))
+    assert torch.compile.call_count == 0
+    monkeypatch.setattr(dispatch, "COMPILE_FROM", 10_000)
+    found = after_three_steps(kopt.AdamW(0.1, state_dtype=dtype))
+    assert torch.compile.call_count == programs
+    # A fused product may round the other way, and then so may a code.
+    assert np.mean(np.abs(found - expected) > 1e-6) < 0.001
+
+
+@torch_only
+@pytest.mark.slow
+def test_without_a_compiler_pytorch_warns_and_steps_the_same(monkeypatch):
+    from torch._inductor import config
+
+    expected = after_three_steps(kopt.Lion(0.1, state_dtype="int8"))
+    monkeypatch.setattr(dispatch, "COMPILE_FROM", 0)
+    no_compiler = config.patch(
+        {"cpp.cxx": (None, "no-such-compiler"), "force_disable_caches": True}
+    )
+    with no_compiler, pytest.warns(UserWarning, match="can't compile the step"):
+        assert np.array_equal(after_three_steps(kopt.Lion(0.1, state_dtype="int8")), expected)

@@ -215,3 +215,13 @@ class SubtractsLargeSums(kopt.Optimizer):
 class HidesBadGradients(kopt.Momentum):
     def apply(self, grads, trainable_variables=None):
         super().apply([ops.nan_to_num(g, posinf=0, neginf=0) for g in grads], trainable_variables)
+
+
+class MeasuresItsWholeStack(kopt.Optimizer):
+    stackable = True
+
+    def plan(self, variables):
+        return self.matrices(variables)
+
+    def rule(self, g, w, state, h):
+        return h.learning_rate * kopt.rules.ratio(g, kopt.rules.norm(g)), state

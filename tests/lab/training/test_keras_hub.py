@@ -134,3 +134,19 @@ def test_the_manuals_pretrained_classifier_is_compared(folder):
     result = strict_json(lab.kopt(*command, "--json").stdout)
     # Only a model that knew the validation texts' words before can tell their mood.
     assert result["leaderboard"][0]["val_sparse_categorical_accuracy"] > 0.9
+
+
+@pytest.mark.parametrize("family", ["Mixtral", "Qwen3Moe"])
+def test_a_mixture_of_experts_needs_no_help(family):
+    size = {"vocabulary_size": 16, "num_layers": 2, "hidden_dim": 8, "intermediate_dim": 12}
+    size |= {"num_query_heads": 2, "num_key_value_heads": 1, "num_experts": 4, "top_k": 2}
+    if family == "Qwen3Moe":
+        size |= {"moe_intermediate_dim": 6, "head_dim": 4}
+    model = getattr(models, f"{family}CausalLM")(getattr(models, f"{family}Backbone")(**size))
+    model.compile(kopt.Muon(0.01))
+    tokens = np.random.default_rng(0).integers(16, size=(8, 6), dtype="int32")
+    inputs = {"token_ids": tokens, "padding_mask": np.ones_like(tokens)}
+    first, *_, last = model.fit(inputs, tokens, epochs=4, verbose=0).history["loss"]
+    found = {rule for path, rule in model.optimizer.routing().items() if "/expert_" in path}
+    assert found == {"muon 4x8x12", "muon 4x12x8" if family == "Mixtral" else "muon 4x6x8"}
+    assert last < first

@@ -271,3 +271,23 @@ def test_each_classic_optimizer_reaches_least_squares(linear, optimizer, rate):
         trainer, optimizer, 1, {"learning_rate": rate}, "full", "cosine", epochs=1000
     )
     assert result.curves["train_loss"][-1] == pytest.approx(least, rel=1e-3)
+
+
+def test_a_step_that_xla_compiles_is_traced_as_such(monkeypatch):
+    def build():
+        model = keras.Sequential(
+            [
+                keras.Input((2,), dtype="int32"),
+                layers.Embedding(5000, 4),
+                layers.Flatten(),
+                layers.Dense(1),
+            ]
+        )
+        model.compile(loss="mse")
+        return model
+
+    # XLA would make `unique` a loop over the tokens.
+    monkeypatch.setattr(tf, "unique", None)
+    data = np.arange(len(Y) * 2).reshape(-1, 2), Y
+    result = run_trial(Trainer(Problem(build, data, data, data)), "adagrad")
+    assert result.error is None and result.facts["compiled_as"] == "xla"

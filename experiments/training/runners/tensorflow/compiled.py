@@ -52,7 +52,9 @@ def _runs_once(contender: Contender, trial: Trial) -> bool:
 
 
 class TensorFlowProgram(EpochProgram):
-    def __init__(self, shared: SharedModel, contender: Contender, trial: Trial) -> None:
+    def __init__(
+        self, shared: SharedModel, contender: Contender, trial: Trial, may_use_xla: bool
+    ) -> None:
         super().__init__(shared, contender, trial)
         self._runs_once = _runs_once(contender, trial)
         state = [v.value for v in self.optimizer.variables]
@@ -63,20 +65,22 @@ class TensorFlowProgram(EpochProgram):
         # A full batch is the short one, of any length.
         self._size = 2**30 if isinstance(size, str) else size
         self._constant = functools.cache(tf.constant)
-        self._compile()
+        self._compile(may_use_xla)
 
-    def _compile(self) -> None:
-        counting = loops.counting_losses(self.model.train_step, self.split)
-        # Traced once for any batch length, and called for whole batches and the short one.
-        step = tf.function(self.probe.around(counting), reduce_retracing=True)
-        traced = step.get_concrete_function(datasets.signature(self._sample))
-        operations = graphs.operations(traced)
-        # Streams and uneven splits differ in shape, and XLA would compile for each.
-        is_reused = not (isinstance(self.split, Stream) or self.shared.is_uneven or self._runs_once)
-        if is_reused and suits_xla(self.model, operations):
-            refusals = tf.errors.InvalidArgumentError, tf.errors.UnimplementedError
-            with contextlib.suppress(*refusals, tf.errors.InternalError):
-                return self._warm_up(traced, "xla")
+    def _compile(self, may_use_xla: bool) -> None:
+        counting = self.probe.around(loops.counting_losses(self.model.train_step, self.split))
+        # Traced for any batch length, and called for whole batches and the short one.
+        signature = datasets.signature(self._sample)
+        # Uneven splits differ in shape, and XLA would compile for each.
+        if may_use_xla and not (self.shared.is_uneven or self._runs_once):
+            # Traced as for XLA, since some of kopt's operations take another form there.
+            traced = tf.function(counting, jit_compile=True).get_concrete_function(signature)
+            if suits_xla(self.model, graphs.operations(traced)):
+                refusals = tf.errors.InvalidArgumentError, tf.errors.UnimplementedError
+                with contextlib.suppress(*refusals, tf.errors.InternalError):
+                    return self._warm_up(traced, "xla")
+        step = tf.function(counting, reduce_retracing=True)
+        traced = step.get_concrete_function(signature)
         self._warm_up(step if isinstance(self.split, Stream) else traced, "graph")
 
     def _warm_up(self, step: Any, how: str) -> None:

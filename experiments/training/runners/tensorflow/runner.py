@@ -21,7 +21,7 @@ from .compiled import SEEDED_WHEN_TRACED, TensorFlowProgram, suits_xla
 
 
 class TensorFlowRunner(EpochRunner):
-    name, program_kind = "tensorflow", TensorFlowProgram
+    name = "tensorflow"
 
     def __init__(self, shared: SharedModel) -> None:
         super().__init__(shared)
@@ -66,7 +66,7 @@ class TensorFlowRunner(EpochRunner):
         seed_all(trial.seed)
         # Inside one XLA loop, a variable has no price that packing would save.
         with operations.unpacked() if self._suits_xla else contextlib.nullcontext():
-            return super()._compile(contender, trial)
+            return TensorFlowProgram(self.shared, contender, trial, self._suits_xla)
 
     def _assign(self, values: list[Any]) -> None:
         loops.assign([v.value for v in self.variables], values)
