@@ -237,7 +237,8 @@ class Stepping(Storage):
     def replay(self, kernel: Function, weights: str, scalars: set[str], by_rows: bool) -> Function:
         """Record `kernel(old, given, common) -> new`, to step many variables with few operations.
 
-        The result takes a list of (weights, state, given), and `common`.
+        The result takes a list of (weights, state, given), and `common`. It overwrites the
+        weights, which may be a plain tensor.
 
         Args:
             weights: The key of the weights in `old`. The other keys are state.

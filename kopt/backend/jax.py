@@ -55,7 +55,7 @@ def _unpack(matrix: Tensor, shapes: tuple[Shape, ...]) -> list[Tensor]:
     return [rows.ravel()[:size].reshape(shape) for rows, size, shape in parts]
 
 
-def _sharding(weight: Variable) -> NamedSharding | None:
+def _sharding(weight: Variable) -> Any:
     layout = layout_of(weight)
     return getattr(layout, "backend_layout", layout)
 

@@ -21,8 +21,8 @@ class _StateVariable(keras.Variable):
             return super().assign(value)
         except ValueError as error:
             raise ValueError(
-                f"{self.path} has shape {tuple(self.shape)}, not {np.shape(value)}. kopt packs "
-                "the state of small variables on some backends and devices and not on others. To "
+                f"{self.path} has shape {tuple(self.shape)}, not {np.shape(value)}. kopt joins "
+                "the state of several variables, in a way that varies by backend and device. To "
                 "move it, use `model.save_weights` and `model.load_weights`, or a `.keras` file."
             ) from error
 

@@ -92,11 +92,11 @@ class _Bucket:
 class Single(_Bucket):
     """One variable, which is updated in place."""
 
-    def __init__(self, position: int, weight: Variable, traits: Traits) -> None:
-        super().__init__([position], [weight], traits)
-        self.shape = tuple(weight.shape)
+    def __init__(self, positions: list[int], weights: list[Variable], traits: Traits) -> None:
+        super().__init__(positions, weights, traits)
+        self.shape = tuple(weights[0].shape)
         self.is_small = math.prod(self.shape) <= SMALL
-        self.constants = {"members": ops.convert_to_tensor(np.asarray(position), "int32")}
+        self.constants = {"members": ops.convert_to_tensor(np.asarray(positions[0]), "int32")}
 
     def join(self, tensors: Sequence[Tensor]) -> Tensor:
         return tensors[0]
@@ -154,7 +154,7 @@ class _Joined(_Bucket):
 
     def gradient(self, found: Gradients) -> list[Tensor] | None:
         """With zeros for a variable that has none."""
-        present = {p: found[p] for p in self.positions if p in found}
+        present: dict[int, Tensor] = {p: found[p] for p in self.positions if p in found}
         if not present:
             return None
         if len(present) == len(self.positions) and len({g.dtype for g in present.values()}) == 1:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from ..backend import Variable, dtype_of, sharding, stepping, storage
 from ..backend.base import layout_of
@@ -28,44 +28,42 @@ def form_buckets(
         pack_limit: The most weights that a variable in a pack may have.
         largest_tensor: The most numbers in a variable, or in one tensor of its state.
     """
-    packs = stepping.packs and rule.elementwise and rule.packable and not (rule.lazy or rule.linear)
-    stacks = rule.stackable and not rule.lazy
     alike = defaultdict(list)
     for position, traits in all_traits.items():
-        w, kind = variables[position], ("single",)
-        if stacks and isinstance(traits.plan, Matrix) and sharding.can_stack(w):
-            kind = ("stack", tuple(w.shape), sharding.stack_layout(w, (1, *w.shape)))
-        elif (
-            packs
-            and traits.plan is None
-            and math.prod(w.shape) <= pack_limit
-            and layout_of(w) is None
-        ):
-            kind = ("pack",)
-        alike[kind, traits, dtype_of(w), storage.device_of(w)].append(position)
+        w = variables[position]
+        kind = _kind(rule, w, traits, pack_limit)
+        shape = (*w.shape, sharding.stack_layout(w, (1, *w.shape))) if kind is Stack else ()
+        alike[kind, traits, shape, dtype_of(w), storage.device_of(w)].append(position)
     buckets: list[Bucket] = []
-    for ((kind, *_), traits, _, _), positions in alike.items():
-        first = variables[positions[0]]
-        if kind == "pack" and len(positions) >= PACK_FROM:
+    for (kind, traits, *_), positions in alike.items():
+        parts, first = [[position] for position in positions], variables[positions[0]]
+        if kind is Pack and len(positions) >= PACK_FROM:
             parts = [positions]
-        elif kind == "stack" and len(positions) > 1:
-            parts = [*_bounded(positions, largest_tensor(first, traits), sharding.divisions(first))]
-        else:
-            parts = [[position] for position in positions]
+        elif kind is Stack and len(positions) > 1:
+            parts = _bounded(positions, largest_tensor(first, traits), sharding.divisions(first))
         for part in parts:
-            weights, joined = [variables[p] for p in part], Pack if kind == "pack" else Stack
-            buckets.append(
-                joined(part, weights, traits) if part[1:] else Single(part[0], weights[0], traits)
-            )
+            weights = [variables[p] for p in part]
+            buckets.append((kind if len(part) > 1 else Single)(part, weights, traits))
     return buckets
 
 
-def _bounded(positions: list[int], size: int, devices: int) -> Iterator[list[int]]:
+def _kind(rule: Rule, w: Variable, traits: Traits, pack_limit: int) -> type[Bucket]:
+    """The kind of bucket that it goes into, if there are others like it."""
+    if rule.lazy:
+        return Single
+    if rule.stackable and isinstance(traits.plan, Matrix) and sharding.can_stack(w):
+        return Stack
+    can_pack = stepping.packs and rule.elementwise and rule.packable and not rule.linear
+    fits = traits.plan is None and math.prod(w.shape) <= pack_limit and layout_of(w) is None
+    return Pack if can_pack and fits else Single
+
+
+def _bounded(positions: list[int], size: int, devices: int) -> list[list[int]]:
     """As few parts as the limit allows, of one length if possible, which the devices divide."""
     rounds = math.ceil(len(positions) / devices)
     parts = math.ceil(rounds / max(1, STACK_LIMIT // (size * devices)))
     length = math.ceil(rounds / parts) * devices
-    return (positions[start : start + length] for start in range(0, len(positions), length))
+    return [positions[start : start + length] for start in range(0, len(positions), length)]
 
 
 def take_turns(stacks: list[Stack]) -> None:

@@ -103,11 +103,10 @@ class Binding:
         if not (saved and variables):
             return
         keys = {position: identity(v) for position, v in variables.items()}
-        for position, (kind, *axes) in enumerate(saved["roles"]):
+        for position, (kind, inputs, batch) in enumerate(saved["roles"]):
             if position in keys:
-                self._roles[keys[position]] = Role(
-                    kind, *(x if x is None else tuple(x) for x in axes)
-                )
+                inputs = None if inputs is None else tuple(inputs)
+                self._roles[keys[position]] = Role(kind, inputs, tuple(batch))
         self._depths = {keys[p]: x for p, x in enumerate(saved.get("depths", ())) if p in keys}
         for argument, (patterns, positions) in saved["selected"].items():
             self._selected[argument] = tuple(patterns), {keys[p] for p in positions if p in keys}

@@ -119,10 +119,12 @@ def pair_up(arrays: Arrays, weights: Sequence[Variable]) -> list[int] | None:
 
 def resolved(arrays: Arrays, settings: Settings) -> Resolved:
     header = header_of(arrays)
-    if header["format"] > 1:
-        return header
-    names = [name for name, field in settings.fields.items() if field.parse is parse_patterns]
-    return format_1.resolved(header["variables"], {name: settings.values[name] for name in names})
+    if header["format"] == 1:
+        names = [name for name, field in settings.fields.items() if field.parse is parse_patterns]
+        header |= format_1.resolved(header["variables"], {x: settings.values[x] for x in names})
+    if header["format"] < 3:
+        header["roles"] = [[kind, input_axes, []] for kind, input_axes in header["roles"]]
+    return header
 
 
 def restore(memory: Memory, arrays: Arrays, sources: Sequence[int]) -> None:

@@ -15,7 +15,7 @@ from keras import layers, ops
 from support.catalogue import BACKEND, tensorflow_only
 
 import kopt
-from kopt.engine import dispatch, rounding
+from kopt.engine import replaying, rounding
 from kopt.testing import harness
 
 DTYPES = pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
@@ -233,7 +233,7 @@ def test_pytorch_compiles_the_step_once_much_state_is_rounded(dtype, programs, m
     monkeypatch.setattr(torch, "compile", mock.Mock(wraps=torch.compile))
     expected = after_three_steps(kopt.AdamW(0.1, state_dtype=dtype))
     assert torch.compile.call_count == 0
-    monkeypatch.setattr(dispatch, "COMPILE_FROM", 10_000)
+    monkeypatch.setattr(replaying, "COMPILE_FROM", 10_000)
     found = after_three_steps(kopt.AdamW(0.1, state_dtype=dtype))
     assert torch.compile.call_count == programs
     # A fused product may round the other way, and then so may a code.
@@ -246,7 +246,7 @@ def test_without_a_compiler_pytorch_warns_and_steps_the_same(monkeypatch):
     from torch._inductor import config
 
     expected = after_three_steps(kopt.Lion(0.1, state_dtype="int8"))
-    monkeypatch.setattr(dispatch, "COMPILE_FROM", 0)
+    monkeypatch.setattr(replaying, "COMPILE_FROM", 0)
     no_compiler = config.patch(
         {"cpp.cxx": (None, "no-such-compiler"), "force_disable_caches": True}
     )

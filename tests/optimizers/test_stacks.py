@@ -10,6 +10,7 @@ from keras import layers, ops
 from support.catalogue import BACKEND
 
 import kopt
+from kopt.backend import algebra
 from kopt.engine import grouping
 from kopt.engine.buckets import Stack
 from kopt.testing import harness
@@ -77,6 +78,20 @@ def test_a_stack_steps_and_saves_as_its_variables_do_alone(make, dtype, monkeypa
     tolerance = 8e-3 if dtype == "bfloat16" else 5e-4 if stacked.state_dtype == "int8" else 1e-4
     for optimizer, own in ((stacked, weights), (resumed, copies)):
         np.testing.assert_allclose(train(optimizer, own, range(3, 6)), expected, atol=tolerance)
+
+
+def test_shampoo_trains_alike_with_the_roots_that_a_gpu_takes(monkeypatch):
+    def moved():
+        weights = variables([(8, 8)] * 2)
+        optimizer = kopt.Shampoo(0.01, precondition_frequency=2, matrix_epsilon=1e-3)
+        step = harness.stepper(optimizer, weights, "fused")
+        for t in range(5):
+            step([ops.convert_to_tensor(harness.sixty_fourths(t + i, 8, 8)) for i in (9, 19)])
+        return np.array([w.numpy() for w in weights])
+
+    expected = moved()
+    monkeypatch.setattr(algebra, "factorize", lambda x, by_lapack, by_products: by_products(x))
+    np.testing.assert_allclose(moved(), expected, atol=1e-5)
 
 
 def test_stacks_in_several_turns_step_alike(monkeypatch):

@@ -75,7 +75,8 @@ class Replay:
             self._is_recordable = False
             for weight, state, given in batch:
                 inputs = {name: _as_tensor(x, weights[0]) for name, x in given.items()}
-                self._as_written(state | {self._weights: weight}, inputs, common)
+                old = state | {self._weights: native_value(weight)}
+                old[self._weights].copy_(self._as_written(old, inputs, common)[self._weights])
             return
         for program, slots, piece in ready:
             program.run(slots, piece)
