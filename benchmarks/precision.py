@@ -29,7 +29,7 @@ TEXT = np.frombuffer("".join(topics.values()).encode(), "uint8").astype("int32")
 @contextlib.contextmanager
 def as_on_a_gpu() -> Iterator[None]:
     """Take the branches for a GPU, and round the factors of a TensorFloat-32 product."""
-    product, cholesky_qr = jax_algebra._product, jax_algebra.cholesky_qr
+    product, cholesky_qr = jax_algebra.product, jax_algebra.cholesky_qr
 
     def rounded(a: Any, b: Any, dtype: str) -> Any:
         if dtype == "tensorfloat32":
@@ -45,7 +45,7 @@ def as_on_a_gpu() -> Iterator[None]:
 
     with (
         mock.patch.object(lax, "platform_dependent", lambda *xs, cpu, default: default(*xs)),
-        mock.patch.multiple(jax_algebra, _product=rounded, cholesky_qr=in_turn),
+        mock.patch.multiple(jax_algebra, product=rounded, cholesky_qr=in_turn),
     ):
         yield
 

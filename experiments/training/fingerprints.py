@@ -15,7 +15,7 @@ from kopt import backend
 from kopt.backend.keras_internals import all_layers, exclusions
 from kopt.integration.hooks import refuses_xla
 from kopt.integration.wrappers import inner_optimizer
-from kopt.model.roles import OTHER, as_declared
+from kopt.model.roles import declaration_of
 
 from ..contenders.composed import FunctionSpec
 from ..contenders.contender import Contender
@@ -69,7 +69,7 @@ def _of_shared_model(trainer: Trainer) -> Identity:
     compiled = inner_optimizer(shared.compiled)
     spared = exclusions(compiled)[1]
     excluded = [bool(spared) and variable_key(compiled, v) in spared for v in variables]
-    roles = [as_declared(v, OTHER) for v in variables]
+    roles = [declaration_of(v) for v in variables]
     names = _names(trainer.model), [x.name for x in trainer.metrics]
     return Identity(
         digest(

@@ -12,7 +12,7 @@ from .base import FULL, Algebra, Function, Precision, Tensor
 _MOST_PASSES = 10
 
 
-def _product(a: Tensor, b: Tensor, dtype: str) -> Tensor:
+def product(a: Tensor, b: Tensor, dtype: str) -> Tensor:
     if dtype != "bfloat16":
         return jnp.matmul(a, b, precision=dtype)
     return jnp.matmul(a.astype(dtype), b.astype(dtype), precision="bfloat16").astype(a.dtype)
@@ -32,7 +32,7 @@ def _qr(x: Tensor) -> Tensor:
 
 def _excess(x: Tensor) -> Tensor:
     """Xᵀ X - I, which is 0 if the columns are orthonormal."""
-    return _product(x.mT, x, "float32") - jnp.eye(x.shape[-1], dtype=x.dtype)
+    return product(x.mT, x, "float32") - jnp.eye(x.shape[-1], dtype=x.dtype)
 
 
 def cholesky_qr(x: Tensor, near: Tensor) -> Tensor:
@@ -67,7 +67,7 @@ def cholesky_qr(x: Tensor, near: Tensor) -> Tensor:
 class JaxAlgebra(Algebra):
     @functools.partial(jax.jit, static_argnames=("self", "precision"), inline=True)
     def matmul(self, a: Tensor, b: Tensor, precision: Precision = FULL) -> Tensor:
-        on_cpu, on_gpu = (functools.partial(_product, dtype=x) for x in precision)
+        on_cpu, on_gpu = (functools.partial(product, dtype=x) for x in precision)
         if precision.on_cpu == precision.on_gpu:
             return on_cpu(a, b)
         return lax.platform_dependent(a, b, cpu=on_cpu, default=on_gpu)

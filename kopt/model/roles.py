@@ -11,6 +11,7 @@ from ..rules.matrices import Matrix
 from .selection import path_of
 
 Kind = Literal["hidden", "output", "embedding", "other"]
+Axes = tuple[int, ...]
 _KERAS_VECTORS = re.compile(r"bias|gamma|beta|alpha|scale")
 
 
@@ -29,8 +30,8 @@ class Role:
     """
 
     kind: Kind | None
-    input_axes: tuple[int, ...] | None
-    batch_axes: tuple[int, ...] = ()
+    input_axes: Axes | None
+    batch_axes: Axes = ()
     is_kernel: bool = False
     trace_error: str = field(default="", compare=False)
 
@@ -65,7 +66,7 @@ def set_role(
     variable._kopt_role = kind, inputs, batch
 
 
-def _axes(variable: Variable, name: str, given: Sequence[int] | None) -> tuple[int, ...] | None:
+def _axes(variable: Variable, name: str, given: Sequence[int] | None) -> Axes | None:
     if given is None:
         return None
     rank = len(variable.shape)
@@ -77,7 +78,7 @@ def _axes(variable: Variable, name: str, given: Sequence[int] | None) -> tuple[i
     return tuple(sorted({axis % rank for axis in given}))
 
 
-def all_but_last(variable: Variable) -> tuple[int, ...]:
+def all_but_last(variable: Variable) -> Axes:
     return tuple(range(len(variable.shape) - 1))
 
 
@@ -102,11 +103,16 @@ def without_model(variable: Variable) -> Role:
     return Role("hidden", all_but_last(variable))
 
 
+def declaration_of(variable: Variable) -> tuple[Kind, Axes | None, Axes | None] | None:
+    """The kind, the input axes and the batch axes that `set_role` was given, if it was called."""
+    return getattr(variable, "_kopt_role", None)
+
+
 def as_declared(variable: Variable, found: Role) -> Role:
     """The role from `set_role`, if that was called, and else the one that was `found`."""
-    if not hasattr(variable, "_kopt_role"):
+    if (declared := declaration_of(variable)) is None:
         return found
-    kind, inputs, batch = variable._kopt_role
+    kind, inputs, batch = declared
     if kind == "other":
         return OTHER
     if batch is None:

@@ -97,7 +97,11 @@ def test_soap_factors_follow_the_matrix_shapes(model):
     optimizer.build(weights)
     shapes = {v.name: tuple(v.shape) for v in optimizer.variables}
     assert [shapes[f"conv_kernel_factor_{i}"] for i in (0, 1)] == [(18, 18), (8, 8)]
-    assert [shapes[f"attention_query_kernel_factor_{i}"] for i in (0, 1)] == [(8, 8), (10, 10)]
+    # The query's, the key's and the value's are one stack.
+    assert [shapes[f"attention_query_kernel_factor_{i}"] for i in (0, 1)] == [
+        (3, 8, 8),
+        (3, 10, 10),
+    ]
 
 
 @pytest.mark.parametrize("kind", [kopt.SOAP, kopt.Shampoo])
