@@ -8,6 +8,7 @@ It runs on the backend that KERAS_BACKEND names, and needs neither MLflow nor an
 import argparse
 import functools
 import importlib.util
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -91,8 +92,11 @@ def first(size: Size) -> None:
     """A first AdamW pays for whatever any first step needs, and isn't counted."""
     epoch(compiled(size, kopt.AdamW()), size, 1)()
     kinds = {"kopt": kopt.AdamW, **RULES}
-    in_fit = {name: clock(epoch(compiled(size, kind()), size, 1)) for name, kind in kinds.items()}
-    report("The first step of `fit`, beside AdamW", {k: summarize([x]) for k, x in in_fit.items()})
+    seconds: dict[str, list[float]] = {name: [] for name in kinds}
+    for _, (name, kind) in itertools.product(range(3), kinds.items()):
+        keras.utils.clear_session()
+        seconds[name].append(clock(epoch(compiled(size, kind()), size, 1)))
+    report("The first step of `fit`, beside AdamW", {k: summarize(x) for k, x in seconds.items()})
 
 
 def fit(size: Size) -> None:

@@ -40,6 +40,8 @@ class Optimizer(keras.optimizers.Optimizer):
         stackable: Whether, for a variable whose plan is a `Matrix`, the rule also works on a stack
             of such variables along a new first axis. If so, those of one shape are stepped
             together. A class that overrides the rule must declare this again.
+        factorizes: Whether the rule may factorize a matrix. If not, TensorFlow fuses a stack's step
+            with XLA, which has no LAPACK.
         rests_without_gradient: Whether a zero gradient changes neither weight nor state. If so, a
             sparse gradient costs only its rows.
         applies_weight_decay: Whether the rule uses `h.weight_decay` itself. If not, each step
@@ -52,6 +54,7 @@ class Optimizer(keras.optimizers.Optimizer):
 
     elementwise: ClassVar[bool] = False
     packable: ClassVar[bool] = False
+    factorizes: ClassVar[bool] = True
     # These three may be properties, if they depend on a setting.
     stackable: Any = False
     rests_without_gradient: Any = False

@@ -69,7 +69,7 @@ class Muon(MomentumMethod):
     exclude_embeddings: bool = flag(True)
     matmul_dtype: str = precision(on_gpu="bfloat16")
 
-    stackable = True
+    stackable, factorizes = True, False
 
     def plan(self, variables: Sequence[Variable]) -> list[Matrix | None]:
         included = self.select_variables("include_layers", variables)

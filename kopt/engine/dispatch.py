@@ -70,11 +70,7 @@ class Dispatcher:
                 large.append([x])
         for call in (*large, *small.values()):
             buckets, traits = [x.bucket for x in call], tuple(x.traits for x in call)
-            # Matrix rules gain nothing from fusing, and would lose LAPACK by it. A linear
-            # rule does too little to small variables to pay for a call into XLA.
-            is_trivial = self._kernels.rule.linear and buckets[0].is_small
-            fuse = traits[0].plan is None and not is_trivial
-            shapes = tuple(bucket.shape for bucket in buckets)
+            shapes, fuse = tuple(bucket.shape for bucket in buckets), self._gains_by_fusing(call[0])
             descend = self._compile(
                 self._kernels.descend_all,
                 step,
@@ -88,6 +84,13 @@ class Dispatcher:
                 results = descend([bucket.operands() for bucket in buckets], inputs, common)
             for bucket, result in zip(buckets, results, strict=True):
                 bucket.store(result)
+
+    def _gains_by_fusing(self, work: Work) -> bool:
+        rule = self._kernels.rule
+        if work.traits.plan is not None:
+            return work.traits.is_stack and not rule.factorizes
+        # A linear rule does too little to small variables to pay for a call into XLA.
+        return not (rule.linear and work.bucket.is_small)
 
     def descend_rows(self, work: Work, rows: Rows, common: Common) -> None:
         """Not fused: XLA would compile again for each length of batch."""

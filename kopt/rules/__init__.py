@@ -92,6 +92,7 @@ class Rule:
     elementwise: bool
     packable: bool
     stackable: bool
+    factorizes: bool
     rests_without_gradient: bool
     applies_weight_decay: bool
     keeps_average: bool
