@@ -62,6 +62,7 @@ bench: .venv/installed-torch
 	set -e; for backend in tensorflow jax torch; do \
 		export KERAS_BACKEND=$$backend; \
 		$(BIN)/python benchmarks/steps.py; \
+		$(BIN)/python benchmarks/matrices.py; \
 		$(BIN)/python benchmarks/memory.py; \
 		$(BIN)/python benchmarks/training.py fit callback; \
 	done

@@ -54,6 +54,9 @@ class Subject:
 
     def __call__(self, **settings: Any) -> Optimizer:
         optimizer = self.kind.from_config(self.config)
+        if "matmul_dtype" in optimizer.settings.fields:
+            # Rounded products would differ from one way of training to the next.
+            optimizer.matmul_dtype = "float32"
         for name, value in settings.items():
             setattr(optimizer, name, value)
         return optimizer

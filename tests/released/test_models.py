@@ -49,7 +49,8 @@ def assert_all_is_loaded(optimizer, saved):
 
 @pytest.mark.filterwarnings("error:.*(starts afresh|Skipping variable loading)")
 @pytest.mark.parametrize(("version", "name"), [*saved_models()])
-def test_a_saved_model_loads_whole_and_resumes(release, version, name):
+def test_a_saved_model_loads_whole_and_resumes(release, version, name, monkeypatch):
+    monkeypatch.setattr(kopt.settings.values.Settings, "precision", kopt.backend.base.FULL)
     dtype, expected = record.CASES[name].policy, np.load(f"{name}.npy")
     with record.policy(dtype):
         model = keras.models.load_model(f"{name}.keras")

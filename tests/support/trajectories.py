@@ -37,6 +37,8 @@ def follow_keras(optimizer, mode="fused", dtype="float32", shapes=SHAPES, steps=
 
     from kopt.testing.harness import stepper
 
+    if hasattr(optimizer, "matmul_dtype"):
+        optimizer.matmul_dtype = "float32"  # On a GPU too.
     variables = [keras.Variable(w.astype(dtype), dtype=dtype) for w in start(shapes)]
     apply = stepper(optimizer, variables, mode)
 
