@@ -24,9 +24,11 @@ def compare(
     trials: int = 12,
     seeds: int | None = None,
     epochs: int | None = None,
+    steps: int | None = None,
+    equal: str = "steps",
     batch_size: Any = None,
     schedule: Any = None,
-    space: Mapping[str, tuple[float, float]] | Iterable[str] | None = None,
+    space: Mapping[str, tuple[float, float] | list[float]] | Iterable[str] | None = None,
     data_dir: str | Path | None = None,
     jobs: int | None = None,
     scheduler: str | None = None,
@@ -65,15 +67,18 @@ def compare(
         optimizer: The same, under the command's name for it.
         metric: The model's metric that decides, such as `"auc"`; the loss by default. Add `":max"`
             or `":min"` if Keras doesn't know which way is better.
-        budget: The longest that it may take, such as `"5m"`, or in seconds. It then returns the
-            standing so far.
+        budget: The most that it may spend: the training of so many fits, such as `"10 fits"`, or a
+            time, such as `"5m"` or a number of seconds. It then returns its best answer so far.
         trials: Tuning trials for each contender.
         seeds: Replicates for every contender. By default, each gets from 4 to 64, as it needs.
         epochs: The problem's own by default.
+        steps: How many batches a fit has, in place of `epochs`.
+        equal: With `"time"`, each contender gets the steps that fit into the time of your own fit.
         batch_size: A number, `"full"`, or a list of them. The problem's own by default.
         schedule: A schedule's name, or a list of them. By default, `"warmup-cosine"` for each
             optimizer that needs one.
-        space: Ranges to tune, such as `{"learning_rate": (1e-4, 1e-2)}`.
+        space: Bounds to tune within. A tuple is a range and a list is values, as in
+            `{"learning_rate": [1e-5, 3e-5], "warmup": (0.01, 0.2)}`.
         data_dir: A folder with Fashion-MNIST's IDX files.
         jobs: How many local processes to use. By default, a long study of a small model gets
             help from the cores that it leaves idle.
@@ -85,7 +90,7 @@ def compare(
             unchanged.
         output: The folder for the report and its tables.
         picture: A PNG, SVG or PDF file to save the curves to.
-        save: A `.keras` file for the winner's model, which is trained once more for that.
+        save: A `.keras` file for the winner's model.
         json: Whether to print the result as one JSON object.
         verbose: Whether to show the problem's notes, the device, the progress and the verdict.
             `"progress"` leaves out the verdict.
@@ -131,6 +136,7 @@ def train(
     optimizer: Any = "adam",
     *,
     epochs: int | None = None,
+    steps: int | None = None,
     batch_size: int | str | None = None,
     schedule: str = "constant",
     seed: int = 1,
@@ -161,6 +167,7 @@ def train(
         optimizer: A name, a call such as `"adam(learning_rate=0.01)"`, a class, an instance,
             or a function that makes an optimizer.
         epochs: The problem's own by default.
+        steps: How many batches to train on, in place of `epochs`.
         batch_size: A number or `"full"`. The problem's own by default.
         schedule: A schedule's name.
         seed: Decides the first weights and the order of the batches.

@@ -8,9 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Phase = Literal["tune", "final", "default", "race"]
+Phase = Literal["timing", "short", "tune", "final", "default", "race"]
 Range = tuple[float, float]
-RATE = "learning_rate"
+Span = Range | list[Any]
+"""What to tune a hyperparameter over: a range, or a list of values."""
+RATE, WARMUP = "learning_rate", "warmup"
 FIXED_LENGTH, FRESH_STATISTICS = "kopt.fixed_length", "kopt.fresh_statistics"
 """Facts about a run: its schedule can't fit itself to a `fit`; its batch norms were refreshed."""
 FORMAT = 3
@@ -48,13 +50,22 @@ class Trial:
     """One training run of a contender. `tuned` has the hyperparameters that tuning chose.
 
     The seed decides the first weights, the batches' order and, where kopt makes it, the split.
-    `steps` is the number of batches to train on, if that isn't all of the contender's epochs.
+
+    Attributes:
+        steps: The number of batches to train on, if that isn't the contender's own.
+        to_beat: A validation loss. The trial stops if it is hopelessly far from that.
     """
 
     phase: Phase
     seed: int
     tuned: Mapping[str, Any]
     steps: int | None = None
+    to_beat: float | None = field(default=None, compare=False)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is as long as the fits that are compared."""
+        return self.phase not in ("timing", "short")
 
     @property
     def sees_test(self) -> bool:
@@ -84,6 +95,11 @@ class Result:
     def score(self) -> float:
         """The last epoch's validation loss."""
         return math.inf if self.diverged or self.error else self.curves["val_loss"][-1]
+
+    @property
+    def train_seconds(self) -> float:
+        """Also of a run that diverged."""
+        return self.curves.get("train_seconds", [math.nan])[-1]
 
     def last(self, name: str) -> float:
         values = self.curves.get(name) or [self.summary.get(name, math.nan)]
@@ -139,6 +155,8 @@ class Study:
         runs: How many it had when it stopped, so that a report can miss those that were deleted.
         winner: The contender that was best by all of those.
         is_proven: Whether its runs are reused without `resume`.
+        steps: How many batches a fit has, if that was given in place of epochs.
+        equal: What all contenders get as much of: "steps", or "time".
     """
 
     key: str
@@ -158,6 +176,8 @@ class Study:
     winner: str | None = None
     is_proven: bool = True
     format: int = FORMAT
+    steps: int | None = None
+    equal: str = "steps"
 
     @property
     def objective(self) -> Objective:

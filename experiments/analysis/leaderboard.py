@@ -52,6 +52,15 @@ class Standing:
     def diverged(self) -> int:
         return self.setting.costs.count(math.inf)
 
+    @property
+    def fit_seconds(self) -> float:
+        """The median time of its best setting's runs, without compiling and evaluating."""
+        return float(np.median([run.result.train_seconds for run in self.finals]))
+
+    @property
+    def state_bytes(self) -> float:
+        return self.finals[0].result.summary.get("state_bytes", math.nan)
+
     def values(self, name: str, setting: Setting | None = None) -> np.ndarray:
         """A value for each replicate. Splits differ in difficulty, so those of a setting that
         left the race early are moved by as much as the leader's are on them."""
@@ -144,8 +153,9 @@ def _settings(study: Study, runs: dict[str, list[Run]]) -> dict[str, list[Settin
     up_to = most if study.finished else most - 1
     found = {}
     for name, own in runs.items():
-        if up_to > 0:
-            found[name] = settings_of(own, study.objective, up_to)
+        # Contenders that have nothing to tune aren't screened.
+        if up_to > 0 or all(run.trial.seed for x in runs.values() for run in x):
+            found[name] = settings_of(own, study.objective, max(1, up_to))
         else:
             screened = [run for run in own if run.trial.seed == 0]
             screened.sort(key=lambda run: sorted(run.trial.tuned.items()))
@@ -173,7 +183,8 @@ class Leaderboard:
         self.baseline_scores: baselines.Scores = {}
         self.study, self.missing = study, max(0, study.runs - len(runs))
         self.errors = {run.entry.name: run.result.error for run in runs if run.result.error}
-        groups = ([run for run in runs if run.entry.key == key] for key in study.contenders)
+        whole = [run for run in runs if run.trial.is_whole]
+        groups = ([run for run in whole if run.entry.key == key] for key in study.contenders)
         own = {x[0].entry.name: x for x in groups if x and x[0].entry.name not in self.errors}
         settings = raced = _settings(study, own)
         if study.format == 1:
@@ -235,6 +246,26 @@ class Leaderboard:
         return next((x for x in self.standings if x.entry.name == self.study.current), None)
 
     @property
+    def is_scouted(self) -> bool:
+        """Whether the study ended before its race, so that each setting has had one run."""
+        return all(x.finals[0].trial.seed == 0 for x in self.standings)
+
+    @property
+    def advised(self) -> Standing | None:
+        """What to use: the best, or the user's own if that is shown to be close."""
+        if not self.has_learned:
+            return None
+        return self.users if self.users and self.users.verdict == "tied" else self.best
+
+    @property
+    def reference(self) -> Standing | None:
+        """Whose cost the others' stands beside: the user's own, or Adam's, or the fastest."""
+        adams = [
+            x for x in self.standings if x.entry.optimizer.partition("(")[0] in ("adam", "adamw")
+        ]
+        return self.users or min(adams or self.standings, key=lambda x: x.fit_seconds, default=None)
+
+    @property
     def gain(self) -> statistics.Gap | None:
         """By what share of the user's own score the best is ahead of it."""
         if not (self.best and self.users) or self.users.diverged:
@@ -272,7 +303,7 @@ class Leaderboard:
         shown = sorted({*filter(None, [metric]), *measured} - {"loss"})
         metrics = [f"{prefix}_{name}" for name in shown for prefix in ("val", "test")]
         low, high = statistics.next_value(list(x.values(score)), on_logs=not self.study.maximize)
-        hyperparameters = first.result.hyperparameters
+        hyperparameters, reference = first.result.hyperparameters, self.reference or x
         return {
             "contender": x.entry.name,
             "optimizer": x.entry.optimizer,
@@ -293,6 +324,11 @@ class Leaderboard:
             "default_score": x.untuned(score),
             "default_val_loss": x.untuned("val_loss"),
             "default_diverged": x.defaults.costs.count(math.inf) if x.defaults else 0,
+            "steps": first.trial.steps or self.study.steps,
+            "fit_seconds": x.fit_seconds,
+            "time_ratio": x.fit_seconds / (reference.fit_seconds or math.nan),
+            "state_bytes": x.state_bytes,
+            "state_ratio": x.state_bytes / (reference.state_bytes or math.nan),
             "updates_to_target": x.cost_to(target, "updates"),
             "examples_to_target": x.cost_to(target, "examples"),
             "seconds_to_target": x.cost_to(target, "train_seconds"),

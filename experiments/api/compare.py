@@ -36,9 +36,11 @@ def compare(
     trials: int = 12,
     seeds: int | None = None,
     epochs: int | None = None,
+    steps: int | None = None,
+    equal: str = "steps",
     batch_size: Any = None,
     schedule: Any = None,
-    space: Mapping[str, tuple[float, float]] | Iterable[str] | None = None,
+    space: Mapping[str, tuple[float, float] | list[float]] | Iterable[str] | None = None,
     data_dir: str | Path | None = None,
     jobs: int | None = None,
     scheduler: str | None = None,
@@ -66,15 +68,18 @@ def compare(
         optimizer: The same, under the command's name for it.
         metric: The model's metric that decides, such as `"auc"`; the loss by default. Add `":max"`
             or `":min"` if Keras doesn't know which way is better.
-        budget: The longest that it may take, such as `"5m"`, or in seconds. It then returns the
-            standing so far.
+        budget: The most that it may spend: the training of so many fits, such as `"10 fits"`, or a
+            time, such as `"5m"` or a number of seconds. It then returns its best answer so far.
         trials: Tuning trials for each contender.
         seeds: Replicates for every contender. By default, each gets from 4 to 64, as it needs.
         epochs: The problem's own by default.
+        steps: How many batches a fit has, in place of `epochs`.
+        equal: With `"time"`, each contender gets the steps that fit into the time of your own fit.
         batch_size: A number, `"full"`, or a list of them. The problem's own by default.
         schedule: A schedule's name, or a list of them. By default, `"warmup-cosine"` for each
             optimizer that needs one.
-        space: Ranges to tune, such as `{"learning_rate": (1e-4, 1e-2)}`.
+        space: Bounds to tune within. A tuple is a range and a list is values, as in
+            `{"learning_rate": [1e-5, 3e-5], "warmup": (0.01, 0.2)}`.
         data_dir: A folder with Fashion-MNIST's IDX files.
         jobs: How many local processes to use. By default, a long study of a small model gets
             help from the cores that it leaves idle.
@@ -86,7 +91,7 @@ def compare(
             unchanged.
         output: The folder for the report and its tables.
         picture: A PNG, SVG or PDF file to save the curves to.
-        save: A `.keras` file for the winner's model, which is trained once more for that.
+        save: A `.keras` file for the winner's model.
         json: Whether to print the result as one JSON object.
         verbose: Whether to show the problem's notes, the device, the progress and the verdict.
             `"progress"` leaves out the verdict.
@@ -100,20 +105,20 @@ def compare(
     if fresh and resume:
         raise KoptError("Give either `fresh` or `resume`, not both.")
     wanted = optimizers if optimizer is None else optimizer
-    question = planning.Question(wanted, epochs, batch_size, schedule, metric, trials, seeds, space)
+    question = planning.Question(wanted, batch_size, schedule, metric, trials, seeds, space, equal)
     limit, machines = Budget(budget), Machines(jobs, scheduler)
     picture = check_writable(picture, files.PICTURES) if picture else None
     save = check_writable(save, [".keras"]) if save else None
 
-    problem = loading.load(problem, data_dir, **table)
+    problem = loading.load(problem, data_dir, **table).lasting(epochs, steps)
     plan, kinds = planning.plan(problem, question), machines.kinds()
     if verbose:
         terminal.show_start(problem.notes, kinds)
     folder = files.prepare_folder(Path(output))
-    opened = opening.open_study(plan, kinds, Client(tracking_uri), experiment, fresh, resume)
-    comparison, was_interrupted = running.race(
-        plan, opened, machines, limit, folder, bool(save), bool(verbose)
+    opened = opening.open_study(
+        plan, kinds, Client(tracking_uri), experiment, fresh, resume, limit.end_of_hashing
     )
+    comparison, was_interrupted = running.race(plan, opened, machines, limit, folder, bool(verbose))
 
     comparison.report = files.write([comparison], folder)
     publishing.publish(comparison, comparison.report, opened.storage)

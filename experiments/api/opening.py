@@ -25,23 +25,34 @@ class OpenStudy:
         """The run of this trial, still without a result."""
         entry = self.entries[contender.name]
         key = digest(self.storage.inputs, entry.key, fingerprints.of_trial(contender, trial))
-        return Run(key, entry, trial, Result(), contender.code(trial.tuned))
+        lasting = dataclasses.replace(contender, length=trial.steps) if trial.steps else contender
+        return Run(key, entry, trial, Result(), lasting.code(trial.tuned))
 
 
 def open_study(
-    plan: Plan, machines: list[str], store: Client, name: str | None, fresh: bool, resume: bool
+    plan: Plan,
+    machines: list[str],
+    store: Client,
+    name: str | None,
+    fresh: bool,
+    resume: bool,
+    deadline: float,
 ) -> OpenStudy:
+    """`deadline` is for hashing the data, on the clock of `time.monotonic`."""
     trainer, question, objective = plan.trainer, plan.question, plan.racing.objective
     experiment = store.experiment(trainer.problem.name or "custom", store.chosen_experiment(name))
     reuse = Reuse(store, experiment, fresh, resume)
-    problem = fingerprints.of_problem(trainer, plan.epochs)
+    problem = fingerprints.of_problem(trainer, deadline)
     inputs = reuse.problem_key(Identity(digest(problem.digest, machines), problem.unproven))
     entries = {
         x.name: x.entry(reuse.contender_key(fingerprints.of_contender(trainer, x), inputs))
         for x in plan.contenders.values()
     }
-    key = digest(inputs, plan.epochs, question.trials, question.ranges)
-    study = new_study(trainer, key, plan.epochs, [x.key for x in entries.values()])
+    length = trainer.problem.steps or trainer.problem.epochs, bool(trainer.problem.steps)
+    key = digest(
+        inputs, length, question.trials, repr(sorted(question.spans.items())), question.equal
+    )
+    study = new_study(trainer, key, {entries[k].key: x for k, x in plan.contenders.items()})
     study = dataclasses.replace(
         study,
         trials=question.trials,
@@ -50,6 +61,7 @@ def open_study(
         ranks_by=objective.metric,
         maximize=objective.maximize,
         current=plan.racing.current,
+        equal=question.equal,
         finished=False,
         is_proven=reuse.is_proven,
     )

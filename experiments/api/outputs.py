@@ -5,10 +5,14 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+import keras
+
+from ..contenders.contender import Contender
 from ..errors import KoptError, describe
 from ..records import Trial
 from ..report import files
 from ..report.comparison import Comparison
+from ..training.keeping import Keeper
 from ..training.trainer import Trainer
 from .planning import Plan
 
@@ -30,12 +34,34 @@ def save_picture(comparison: Comparison, path: Path) -> None:
 
 
 def save_model(comparison: Comparison, plan: Plan, path: Path) -> None:
-    """The winner's first replicate again, since trials keep no weights."""
+    """With the weights that the study has kept, or else from the winner's first run again."""
     with _or_warn("model", path):
-        if not (best := comparison.best):
+        if not (best := comparison.advised or comparison.best):
             raise KoptError("No contender has a result.")
-        contender, trial = plan.contenders[best.entry.name], Trial("final", 1, best.setting.tuned)
-        result = Trainer(plan.trainer.problem, "winner").run(contender, trial, path)
-        if result.error or result.diverged:
-            raise KoptError(result.error or "The winner diverged this time.")
+        contender, trial = plan.contenders[best.entry.name], best.finals[0].trial
+        if plan.trainer.keeper.holds(contender.name, trial):
+            plan.trainer.save(plan.trainer.kept_model(contender, trial), path, trial.seed)
+        else:
+            _train_again(plan, contender, trial, path)
         comparison.saved = path.absolute()
+
+
+def trained_model(plan: Plan, name: str, trial: Trial) -> keras.Model:
+    contender = plan.contenders[name]
+    trainer = (
+        plan.trainer
+        if plan.trainer.keeper.holds(name, trial)
+        else _train_again(plan, contender, trial)
+    )
+    return trainer.kept_model(contender, trial)
+
+
+def _train_again(
+    plan: Plan, contender: Contender, trial: Trial, save: Path | None = None
+) -> Trainer:
+    trainer = Trainer(plan.trainer.problem, "winner")
+    trainer.keeper = Keeper(plan.racing.objective, from_seconds=0)
+    result = trainer.run(contender, trial, save)
+    if result.error or result.diverged:
+        raise KoptError(result.error or "The winner diverged this time.")
+    return trainer

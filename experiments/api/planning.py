@@ -1,8 +1,11 @@
 """From the arguments of `compare` and `train` to what they will run."""
 
+import ast
 import dataclasses
+import functools
 import math
 import textwrap
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,16 +14,21 @@ from kopt.integration.callbacks import has_batch_norm
 
 from ..contenders import parsing
 from ..contenders.contender import Contender, as_compiled, line_up, treated_alike
+from ..contenders.current import rate_of
+from ..contenders.names import FAVOURITES
 from ..contenders.specs import as_arguments
 from ..errors import KoptError, unknown, whole_number
 from ..problems.problem import Problem
-from ..problems.streams import Stream
+from ..protocol.allowance import Length
 from ..protocol.racing import Racing
 from ..protocol.sampler import Sampler, space_of
-from ..records import Range, Study
+from ..records import WARMUP, Range, Span, Study
 from ..training import metrics
+from ..training.keeping import Keeper
 from ..training.shared_model import Purpose
 from ..training.trainer import Trainer
+
+_INSIDE = 2.4
 
 
 @dataclass
@@ -28,21 +36,23 @@ class Question:
     """What the user wants compared, as `compare` takes it."""
 
     optimizers: Any
-    epochs: int | None
     batch_size: Any
     schedule: Any
     metric: str | None = None
     trials: int = 1
     seeds: int | None = None
     space: Mapping[str, Any] | Iterable[str] | None = None
+    equal: str = "steps"
 
     def __post_init__(self) -> None:
         self.trials = whole_number("trials", self.trials, 1, 10_000)
         self.seeds = None if self.seeds is None else whole_number("seeds", self.seeds, 1, 1000)
+        if self.equal not in ("steps", "time"):
+            raise KoptError(f'`equal` must be "steps" or "time". Received: {self.equal!r}')
         space = self.space
         if not isinstance(space, Mapping):
-            space = dict(map(_parse_range, [space] if isinstance(space, str) else space or []))
-        self.ranges = {name: parsing.check_range(name, ends) for name, ends in space.items()}
+            space = dict(map(_parse_span, [space] if isinstance(space, str) else space or []))
+        self.spans = {name: parsing.check_span(name, span) for name, span in space.items()}
 
 
 @dataclass(frozen=True)
@@ -53,65 +63,105 @@ class Plan:
     trainer: Trainer
     contenders: dict[str, Contender]
     racing: Racing
-    epochs: int
 
 
-def _parse_range(text: str) -> tuple[str, Range]:
-    name, _, ends = str(text).partition("=")
+def _parse_span(text: str) -> tuple[str, Span]:
+    name, _, given = str(text).partition("=")
     try:
-        low, high = map(float, ends.split(":"))
+        if ":" not in given:
+            return name.strip(), [ast.literal_eval(x.strip()) for x in given.split(",")]
+        low, high = map(float, given.split(":"))
         return name.strip(), (low, high)
-    except ValueError:
-        raise KoptError(f"Write --space as NAME=LOW:HIGH. Received: {text!r}") from None
+    except (ValueError, SyntaxError):
+        raise KoptError(
+            f"Write --space as NAME=LOW:HIGH or NAME=A,B,C. Received: {text!r}"
+        ) from None
 
 
 def prepare(
     problem: Problem, question: Question, purpose: Purpose
 ) -> tuple[Trainer, list[Contender]]:
-    epochs = problem.epochs if question.epochs is None else question.epochs
-    epochs = whole_number("epochs", epochs, 1, 100_000)
-    for split in (problem.train, problem.validation, problem.test):
-        if isinstance(split, Stream):
-            split.forget()
-    lined_up = line_up(problem, question.optimizers, question.batch_size, question.schedule, epochs)
+    lined_up = line_up(
+        problem, question.optimizers, question.batch_size, question.schedule, problem.epochs
+    )
     trainer = Trainer(problem, purpose)
     contenders = treated_alike(lined_up, trainer.settings, has_batch_norm(trainer.model))
     for contender in contenders:
         parsing.check(contender.spec)
+        if lacking := contender.spec.cannot_take(trainer.settings):
+            message = (
+                f"{contender.name} runs without your {', '.join(lacking)}, which it can't take."
+            )
+            warnings.warn(message, stacklevel=2)
     return trainer, contenders
 
 
 def plan(problem: Problem, question: Question) -> Plan:
     trainer, contenders = prepare(problem, question, "trials")
-    samplers = samplers_for(contenders, question.trials, question.ranges)
-    epochs, current = contenders[0].epochs, None
-    if trainer.current:
-        contenders.insert(0, as_compiled(problem, trainer.current, epochs))
-        current = contenders[0].name
-        samplers = {current: Sampler({}, question.trials, {})} | samplers
-    objective = metrics.objective(question.metric, trainer.metrics)
-    racing = Racing(samplers, objective, question.seeds, current)
-    return Plan(question, trainer, {x.name: x for x in contenders}, racing, epochs)
-
-
-def samplers_for(
-    contenders: list[Contender], trials: int, ranges: Mapping[str, Range]
-) -> dict[str, Sampler]:
-    found, known = {}, set[str]()
-    for contender in contenders:
-        spec, defaults = contender.spec, contender.hyperparameters({})
-        known |= defaults.keys()
-        space = space_of(spec.rate_range, defaults, trials, ranges, spec.fixed)
-        space |= spec.ranges
-        parsing.check(dataclasses.replace(spec, ranges=space))
-        found[contender.name] = Sampler(space, trials, defaults)
-    for name in ranges.keys() - known:
+    own, rate = trainer.current, trainer.current and rate_of(trainer.current)
+    users = (rate, own.rate_range) if own and rate else None
+    ordered = sorted(contenders, key=lambda x: likely_first(x.spec.kind))
+    samplers = {x.name: sampler_for(x, question, users) for x in ordered}
+    known = {name for x in contenders for name in _defaults(x)}
+    for name in question.spans.keys() - known:
         raise unknown("hyperparameter", name, sorted(known))
-    return found
+    if own:
+        contenders.insert(0, as_compiled(problem, own, problem.epochs))
+        samplers = {contenders[0].name: Sampler({}, question.trials, {})} | samplers
+    racing = Racing(
+        samplers,
+        metrics.objective(question.metric, trainer.metrics),
+        question.seeds,
+        contenders[0].name if own else None,
+        lengths={x.name: Length(x.steps, x.batches) for x in contenders},
+    )
+    trainer.keeper = Keeper(racing.objective)
+    return Plan(question, trainer, {x.name: x for x in contenders}, racing)
 
 
-def new_study(trainer: Trainer, key: str, epochs: int, contenders: list[str]) -> Study:
-    """One run of each contender. A comparison adds its question."""
+def likely_first(kind: type) -> int:
+    """A key that puts first the optimizers that win most often."""
+    name = kind.__name__.lower()
+    return FAVOURITES.index(name) if name in FAVOURITES else len(FAVOURITES)
+
+
+def rates_for(usual: Range, users: tuple[float, Range] | None) -> tuple[Range, float | None]:
+    """The rates to screen, and the one to start from.
+
+    Args:
+        usual: An optimizer's own range.
+        users: The user's rate, and the range of their optimizer. If the rate lies outside that, as
+            a pretrained model's may, every range moves by as much as brings it inside.
+    """
+    if users is None:
+        return usual, None
+    rate, (low, high) = users
+    shift = rate / (_INSIDE * low) if rate < low else rate * _INSIDE / high if rate > high else 1.0
+    start = rate * math.sqrt(usual[0] * usual[1] / (low * high))
+    return (usual[0] * shift, usual[1] * shift), start
+
+
+def _defaults(contender: Contender) -> dict[str, Any]:
+    warmup = {} if contender.warmup is None else {WARMUP: contender.warmup}
+    return contender.hyperparameters({}) | warmup
+
+
+def sampler_for(
+    contender: Contender, question: Question, users: tuple[float, Range] | None = None
+) -> Sampler:
+    spec, defaults = contender.spec, _defaults(contender)
+    rates, start = rates_for(spec.rate_range, users)
+    space = space_of(rates, defaults, question.trials, question.spans, spec.fixed) | dict(
+        spec.ranges
+    )
+    for name, span in space.items():
+        for value in span:
+            parsing.check(spec, functools.partial(contender.optimizer, {name: value}))
+    return Sampler(space, question.trials, defaults, {*question.spans, *spec.ranges}, start)
+
+
+def new_study(trainer: Trainer, key: str, contenders: Mapping[str, Contender]) -> Study:
+    """One run of each contender, given by its key. A comparison adds its question."""
     problem = trainer.problem
     splits = {"training": problem.train, "callbacks' validation": problem.stopping}
     splits |= {"validation": problem.validation, "test": problem.test}
@@ -125,4 +175,6 @@ def new_study(trainer: Trainer, key: str, epochs: int, contenders: list[str]) ->
     description = textwrap.shorten(" ".join([*notes, *problem.notes]), 420, placeholder=" ...")
     name = (problem.name or "custom")[:200]
     is_pool = bool(problem.pool and problem.pool.resampler.is_fresh)
-    return Study(key, name, epochs, 0, 1, contenders, shown, description, fresh_splits=is_pool)
+    epochs = next(iter(contenders.values())).epochs
+    study = Study(key, name, epochs, 0, 1, list(contenders), shown, description)
+    return dataclasses.replace(study, fresh_splits=is_pool, steps=problem.steps)

@@ -31,6 +31,7 @@ def train(
     optimizer: Any = "adam",
     *,
     epochs: int | None = None,
+    steps: int | None = None,
     batch_size: int | str | None = None,
     schedule: str = "constant",
     seed: int = 1,
@@ -50,6 +51,7 @@ def train(
         optimizer: A name, a call such as `"adam(learning_rate=0.01)"`, a class, an instance,
             or a function that makes an optimizer.
         epochs: The problem's own by default.
+        steps: How many batches to train on, in place of `epochs`.
         batch_size: A number or `"full"`. The problem's own by default.
         schedule: A schedule's name.
         seed: Decides the first weights and the order of the batches.
@@ -63,8 +65,8 @@ def train(
     """
     trial = Trial("final", whole_number("seed", seed, 0, 2**31 - 1), {})
     path = check_writable(save, [".keras"]) if save else None
-    problem = loading.load(problem, data_dir, **table).on_one_split()
-    question = planning.Question(optimizer, epochs, batch_size, schedule)
+    problem = loading.load(problem, data_dir, **table).lasting(epochs, steps).on_one_split()
+    question = planning.Question(optimizer, batch_size, schedule)
     trainer, (contender, *others) = planning.prepare(problem, question, "train")
     if others or contender.spec.ranges:
         raise KoptError("`train` takes one optimizer and tunes nothing. Use `compare` for more.")
@@ -76,7 +78,7 @@ def train(
     key, store = uuid.uuid4().hex[:16], Client(tracking_uri)
     place = store.experiment(problem.name or "custom", store.chosen_experiment(experiment))
     archive.close_half_written(store, place)
-    study = planning.new_study(trainer, key, contender.epochs, [key])
+    study = planning.new_study(trainer, key, {key: contender})
     storage = Spooled(MlflowStorage(store, place, study, key), Path(files.FOLDER))
 
     result, code = (

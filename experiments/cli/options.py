@@ -21,6 +21,7 @@ Optimizers = Annotated[
     ),
 ]
 Epochs = Annotated[int | None, Option(help="The problem's own by default; mostly 20.")]
+Steps = Annotated[int | None, Option(help="The batches in a fit, in place of epochs.")]
 TrackingUri = Annotated[str | None, Option(help="MLflow's store; ./mlflow.db by default.")]
 Experiment = Annotated[
     str | None,

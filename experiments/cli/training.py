@@ -1,5 +1,6 @@
 """The subcommands that train a model or use one."""
 
+import math
 import shlex
 import sys
 import time
@@ -40,13 +41,17 @@ def compare(
         Option(help="The metric that decides, such as auc or score:max; the loss by default."),
     ] = None,
     budget: Annotated[
-        str | None, Option(help="The longest that it may take, such as 90s or 5m.")
+        str | None, Option(help="The most that it may spend, such as '10 fits', 90s or 5m.")
     ] = None,
     trials: Annotated[int, Option(help="Tuning trials for each contender.")] = 12,
     seeds: Annotated[
         int | None, Option(help="Replicates for every contender; as needed by default.")
     ] = None,
     epochs: options.Epochs = None,
+    steps: options.Steps = None,
+    equal: Annotated[
+        str, Option(help="steps, or time: each contender gets the steps that take as long.")
+    ] = "steps",
     batch_size: Annotated[
         list[str] | None, Option(help="A number or full. Repeat for more.")
     ] = None,
@@ -55,7 +60,8 @@ def compare(
         Option(help="warmup-cosine by default; `kopt list` has the others. Repeat for more."),
     ] = None,
     space: Annotated[
-        list[str] | None, Option(help="A range to tune, as NAME=LOW:HIGH. Repeat for more.")
+        list[str] | None,
+        Option(help="Bounds to tune within: NAME=LOW:HIGH or NAME=A,B,C. Repeat for more."),
     ] = None,
     data_dir: options.DataDir = None,
     jobs: Annotated[
@@ -90,8 +96,9 @@ def compare(
         from ..api.compare import compare
         from ..report.comparison import Interrupted
 
-        # Starting up has used some of the budget.
-        arguments["budget"] = budget and f"{max(0.1, limit.end - time.monotonic()):f}"
+        if limit.end < math.inf:
+            # Starting up has used some of the budget.
+            arguments["budget"] = f"{max(0.1, limit.end - time.monotonic()):f}"
         try:
             comparison = compare(**arguments, verbose="progress")
         except Interrupted as stop:
@@ -102,7 +109,8 @@ def compare(
         Console(stderr=True).print(f"\nTo carry on, run: {command}", soft_wrap=True)
         raise typer.Exit(130)
     is_unsaved = (save and not comparison.saved) or (picture and not comparison.picture)
-    raise typer.Exit(1 if comparison.errors or is_unsaved else 0)
+    is_empty = not (comparison.finished or comparison.best)
+    raise typer.Exit(1 if comparison.errors or is_unsaved or is_empty else 0)
 
 
 def _resuming(is_proven: bool, tracking_uri: str | None) -> str:
@@ -119,6 +127,7 @@ def train(
         list[str] | None, Option("--optimizer", "-o", help=f"{options.OPTIMIZER_FORMS}.")
     ] = None,
     epochs: options.Epochs = None,
+    steps: options.Steps = None,
     batch_size: Annotated[str | None, Option(help="A number or full.")] = None,
     schedule: Annotated[str, Option(help="As for compare.")] = "constant",
     seed: Annotated[int, Option(help="Decides the first weights and the batch order.")] = 1,

@@ -41,7 +41,8 @@ class FunctionSpec(OptimizerSpec):
         return super().defaults() | dict(self.given)
 
     def inheriting(self, settings: Mapping[str, Any]) -> Self:
-        return self.with_options(**super().inheriting(settings).inherited)
+        found = super().inheriting(settings)
+        return self.with_options(**{**found.options, **found.inherited})
 
     @property
     def fixed(self) -> set[str]:
@@ -104,6 +105,10 @@ class MultiSpec(OptimizerSpec):
 
     def defaults(self) -> dict[str, Any]:
         return {}
+
+    def cannot_take(self, settings: Mapping[str, Any]) -> list[str]:
+        parts = self.default, *self.parts.values()
+        return [name for name in settings if any(name in x.cannot_take(settings) for x in parts)]
 
     def inheriting(self, settings: Mapping[str, Any]) -> Self:
         parts = {pattern: x.inheriting(settings) for pattern, x in self.parts.items()}

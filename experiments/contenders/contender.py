@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from kopt.integration.wrappers import within
 from ..errors import KoptError, unknown, whole_number
 from ..problems.problem import Problem
 from ..problems.streams import Stream
-from ..records import FIXED_LENGTH, FRESH_STATISTICS, RATE, Entry
+from ..records import FIXED_LENGTH, FRESH_STATISTICS, RATE, WARMUP, Entry
 from . import names, parsing, schedules
 from .specs import OptimizerSpec
 
@@ -28,10 +29,12 @@ class Contender:
     epochs: int
     batches: int
     """The number of batches in one epoch."""
+    length: int | None = None
+    """The number of batches to train on, if that is given in place of epochs."""
 
     @property
     def steps(self) -> int:
-        return self.epochs * self.batches
+        return self.length or self.epochs * self.batches
 
     def entry(self, key: str) -> Entry:
         return Entry(key, self.name, self.spec.label, self.batch_size, self.schedule)
@@ -44,6 +47,16 @@ class Contender:
     def _defaults(self) -> dict[str, Any]:
         return self.spec.defaults()
 
+    @property
+    def warmup(self) -> float | None:
+        """That of the schedule that kopt gives it, if any."""
+        is_its_own = self.schedule == "constant" or WARMUP in self._defaults
+        return None if is_its_own else schedules.build(self.schedule, 1.0).warmup
+
+    def arguments(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """The settings that are the optimizer's, and not its schedule's."""
+        return {k: x for k, x in settings.items() if k != WARMUP or self.warmup is None}
+
     def scheduled(self, tuned: Mapping[str, Any], steps: int | None = None) -> dict[str, Any]:
         """The tuned values, with the schedule for `learning_rate`.
 
@@ -54,7 +67,9 @@ class Contender:
         values = self.hyperparameters(tuned)
         is_fixed = steps or not self.spec.is_kopts
         updates = self.updates(values, steps or self.steps) if is_fixed else None
-        return {**tuned, RATE: schedules.build(self.schedule, values[RATE], updates)}
+        arguments = self.arguments(tuned)
+        options = {name: x for name, x in tuned.items() if name not in arguments}
+        return arguments | {RATE: schedules.build(self.schedule, values[RATE], updates, **options)}
 
     def updates(self, hyperparameters: Mapping[str, Any], steps: int) -> int:
         """How far a schedule counts. Keras's optimizers show it batches, and kopt's updates."""
@@ -119,6 +134,14 @@ def _check_schedule(problem: Problem, spec: OptimizerSpec, shape: str | None) ->
         )
 
 
+def _contender(
+    problem: Problem, name: str, spec: OptimizerSpec, size: int | str, shape: str, epochs: int
+) -> Contender:
+    batches = problem.train.batch_count(size)
+    epochs = math.ceil(problem.steps / batches) if problem.steps else epochs
+    return Contender(name, spec, size, shape, epochs, batches, problem.steps)
+
+
 def line_up(
     problem: Problem, optimizers: Any, batch_size: Any, schedule: Any, epochs: int
 ) -> list[Contender]:
@@ -138,8 +161,7 @@ def line_up(
         keeps_average = getattr(spec.kind, "keeps_average", False)
         needs_none = keeps_average or problem.sets_rate or not spec.takes_rate
         shape = shape or ("constant" if needs_none else schedules.DEFAULT)
-        batches = problem.train.batch_count(size)
-        contenders.append(Contender(", ".join(parts), spec, size, shape, epochs, batches))
+        contenders.append(_contender(problem, ", ".join(parts), spec, size, shape, epochs))
     if len(contenders) > MAX_CONTENDERS:
         raise KoptError(f"That makes {len(contenders)} contenders; the limit is {MAX_CONTENDERS}.")
     return contenders
@@ -147,8 +169,7 @@ def line_up(
 
 def as_compiled(problem: Problem, spec: OptimizerSpec, epochs: int) -> Contender:
     """The user's own optimizer, on the problem's own batches, and with nothing added."""
-    size = _batch_size(problem, None)
-    return Contender(spec.label, spec, size, "constant", epochs, problem.train.batch_count(size))
+    return _contender(problem, spec.label, spec, _batch_size(problem, None), "constant", epochs)
 
 
 def treated_alike(

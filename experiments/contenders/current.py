@@ -3,15 +3,21 @@
 import contextlib
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kopt.backend.keras_internals import rate_source
+from kopt.backend.keras_internals import excluded_variables, rate_source
 from kopt.integration.wrappers import inner_optimizer, parts_of
+from kopt.model.selection import patterns_for
+from kopt.optimizer import Optimizer
 
+from ..records import RATE
 from .parsing import from_instance, options_of
-from .specs import CLIPPING, OptimizerSpec, settings_of
+from .specs import CLIPPING, EXCLUDED, OptimizerSpec, is_set, settings_of
+
+_SETUP: tuple[str, ...] = (*CLIPPING, "gradient_accumulation_steps", "loss_scale_factor")
+_SETUP += ("groups", "layer_decay", "state_dtype")
 
 
 @dataclass(frozen=True)
@@ -57,9 +63,30 @@ def current_spec(compiled: Any) -> CurrentSpec:
     )
 
 
-def problem_settings(compiled: Any) -> dict[str, Any]:
-    """The user's clipping, accumulation and loss scale, which suit the model under any rule."""
-    names = (*CLIPPING, "gradient_accumulation_steps", "loss_scale_factor")
-    first, *others = parts_of(compiled)
-    found = {name: getattr(first, name) for name in names if getattr(first, name, None)}
-    return {name: x for name, x in found.items() if all(getattr(y, name) == x for y in others)}
+def problem_settings(compiled: Any, variables: Sequence[Any]) -> dict[str, Any]:
+    """What the user has set up for this model, and would want under any rule."""
+    first, *others = (_setup(part, variables) for part in parts_of(compiled))
+    return {k: x for k, x in first.items() if all(repr(y.get(k)) == repr(x) for y in others)}
+
+
+def _setup(optimizer: Any, variables: Sequence[Any]) -> dict[str, Any]:
+    found = {name: getattr(optimizer, name, None) for name in _SETUP}
+    if isinstance(optimizer, Optimizer):
+        spared = [
+            *optimizer.settings.values[EXCLUDED],
+            *patterns_for(optimizer.state.excluded, variables),
+        ]
+    else:
+        # Keras lets a name match nothing, and kopt doesn't.
+        names = options_of(optimizer).get(EXCLUDED, ())
+        spared = [x for x in names if any(re.search(x, v.name) for v in variables)]
+        spared += patterns_for(excluded_variables(optimizer, variables), variables)
+    found |= {EXCLUDED: spared, "groups": list(found["groups"] or ())}
+    return {name: x for name, x in found.items() if is_set(x)}
+
+
+def rate_of(spec: OptimizerSpec) -> float | None:
+    """Its rate, or the highest that its schedule names, if that can be told."""
+    rate = spec.given.get(RATE)
+    named = (getattr(rate, x, None) for x in ("peak", "warmup_target", "initial_learning_rate"))
+    return next((float(x) for x in (rate, *named) if isinstance(x, int | float) and x > 0), None)

@@ -1,7 +1,7 @@
 """An optimizer's groups as flat hyperparameters, such as `backbone.rate_scale`."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from kopt.settings.groups import Group
@@ -29,6 +29,14 @@ def folded(settings: Mapping[str, Any], groups: Sequence[Group]) -> dict[str, An
             for label, g in zip(_labels(groups), groups, strict=True)
         ]
     return arguments
+
+
+def limited_to(groups: Sequence[Group], known: Collection[str]) -> list[Group]:
+    """New groups, with only the settings that another optimizer has too."""
+    return [
+        Group(g.patterns, **{k: x for k, x in g.settings.items() if k in {*known, "rate_scale"}})
+        for g in groups
+    ]
 
 
 def assign(optimizer: Any, name: str, value: Any) -> None:

@@ -5,6 +5,7 @@ from importlib import resources
 
 CLASSIC = ("sgd", "momentum", "debiasedmomentum", "adagrad", "rmsprop", "adam")
 DEFAULT = (*CLASSIC, "adamw", "muon", "soap", "schedulefreeadamw", "prodigy")
+FAVOURITES = ("adamw", "muon", "soap", "schedulefreeadamw", "shampoo", "adam", "prodigy", "rmsprop")
 SCHEDULES = (
     *("warmup-cosine", "warmup-linear", "warmup-stable-decay"),
     *("cosine", "exponential", "step", "constant"),

@@ -4,7 +4,7 @@ import ast
 import copy
 import inspect
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
@@ -17,7 +17,7 @@ from kopt.optimizer import Optimizer
 from kopt.settings.groups import Group
 
 from ..errors import KoptError, describe
-from ..records import Range
+from ..records import Range, Span
 from .composed import FunctionSpec, MultiSpec, from_function
 from .registry import GROUPS, named
 from .specs import OptimizerSpec, settings_of
@@ -40,11 +40,14 @@ def resolve(requested: Iterable[Any]) -> list[OptimizerSpec]:
     return specs
 
 
-def check(spec: OptimizerSpec) -> None:
+def check(spec: OptimizerSpec, make: Callable[[], Any] | None = None) -> None:
     """Refuse arguments and ranges that the optimizer doesn't take, before any training."""
     try:
-        for end in (0, 1):
-            spec.make({name: ends[end] for name, ends in spec.ranges.items()})
+        if make:
+            make()
+        else:
+            for end in (0, 1):
+                spec.make({name: ends[end] for name, ends in spec.ranges.items()})
     except Exception as error:
         raise KoptError(f"Can't make {spec.label}. {describe(error)}") from error
 
@@ -162,8 +165,19 @@ def _is_range(value: Any) -> bool:
     return isinstance(value, tuple) and all(isinstance(x, int | float) for x in value)
 
 
+def check_span(name: str, span: Any) -> Span:
+    """A list is values, and a tuple is a range."""
+    if not isinstance(span, list):
+        return check_range(name, span)
+    is_rate = name == "learning_rate"
+    if not (span and _is_range(tuple(span))) or (is_rate and not min(span) > 0):
+        raise KoptError(
+            f"The values of {name} must be numbers, and a rate above 0. Received: {span!r}"
+        )
+    return sorted({float(x) if is_rate else x for x in span})
+
+
 def check_range(name: str, ends: Any) -> Range:
-    ends = tuple(ends) if isinstance(ends, list) else ends
     valid = _is_range(ends) and len(ends) == 2 and 0 <= ends[0] < ends[1] < float("inf")
     if not valid or (name == "learning_rate" and ends[0] == 0):
         raise KoptError(

@@ -17,6 +17,6 @@ _SHAPES: dict[str, Callable[..., schedules.Schedule]] = {
 }
 
 
-def build(name: str, peak: Any, updates: int | None = None) -> Any:
+def build(name: str, peak: Any, updates: int | None = None, **options: float) -> Any:
     """Without a number of updates, the schedule fits itself to each `fit`."""
-    return peak if name == "constant" else _SHAPES[name](peak, steps=updates)
+    return peak if name == "constant" else _SHAPES[name](peak, steps=updates, **options)

@@ -18,6 +18,12 @@ from . import groups
 from .registry import BUILT_IN
 
 CLIPPING = ("clipnorm", "clipvalue", "global_clipnorm")
+EXCLUDED = "exclude_from_weight_decay"
+
+
+def is_set(value: Any) -> bool:
+    """For a setting that all optimizers have: whether it isn't the default."""
+    return bool(value) and value != "float32"
 
 
 @dataclass(frozen=True)
@@ -47,7 +53,8 @@ class OptimizerSpec:
         return self.kind(*wrapped, **self._arguments(settings))
 
     def _arguments(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        own = self.given.get("groups") or (self.inner.given.get("groups") if self.inner else None)
+        holders = self.given, self.inner.given if self.inner else {}, self.inherited
+        own = next((x["groups"] for x in holders if x.get("groups")), None)
         return groups.folded(
             {**self.given, **self.inherited, **settings}, own if self.is_kopts and own else ()
         )
@@ -57,10 +64,29 @@ class OptimizerSpec:
 
     def inheriting(self, settings: Mapping[str, Any]) -> Self:
         """Add the problem's settings, except where this optimizer has its own, such as clipping."""
-        own = self.defaults() | dict(self.ranges)
-        clips = any(own.get(name) for name in CLIPPING)
-        kept = {k: x for k, x in settings.items() if not (own.get(k) or (clips and k in CLIPPING))}
+        own = self.defaults() | dict(self.ranges) | dict(self.options)
+        taken = {name for name, x in own.items() if is_set(x)}
+        taken |= {*CLIPPING} if taken.intersection(CLIPPING) else set()
+        kept = {k: x for k, x in settings.items() if k not in taken | {*self.cannot_take(settings)}}
+        if "groups" in kept:
+            kept["groups"] = groups.limited_to(kept["groups"], own)
+        if EXCLUDED in kept and not self.is_kopts:
+            # Keras's constructors have no such argument.
+            options = {**self.options, EXCLUDED: kept.pop(EXCLUDED)}
+            return dataclasses.replace(self, inherited=kept, options=options)
         return dataclasses.replace(self, inherited=kept)
+
+    def cannot_take(self, settings: Mapping[str, Any]) -> list[str]:
+        """Those of the problem's settings that only kopt's optimizers have."""
+        if self.is_kopts:
+            return []
+        # Keras looks at nothing but a variable's own name.
+        by_path = any(isinstance(x, int) or "/" in x for x in settings.get(EXCLUDED, ()))
+        return [
+            x
+            for x in settings
+            if x in ("groups", "layer_decay", "state_dtype") or (x == EXCLUDED and by_path)
+        ]
 
     def with_options(self, **options: Any) -> Self:
         return dataclasses.replace(self, options={**self.options, **options})
@@ -101,7 +127,7 @@ class OptimizerSpec:
     def label(self) -> str:
         name = self.kind.__name__
         name = {"kopt": name.lower(), "keras": f"keras.{name}"}.get(self._home, name)
-        excluded = {k: x for k, x in self.options.items() if k == "exclude_from_weight_decay"}
+        excluded = {k: x for k, x in self.options.items() if k == EXCLUDED}
         arguments = as_arguments(dict(sorted({**self.given, **self.ranges, **excluded}.items())))
         arguments = [self.inner.label, *arguments] if self.inner else arguments
         return name + (f"({', '.join(arguments)})" if arguments else "")

@@ -13,26 +13,23 @@ class Baselines:
 
     Args:
         known: The scores that an earlier study on the same inputs found.
-
-    Attributes:
-        seconds: How long the latest replicate took.
     """
 
     def __init__(self, problem: Problem, known: Scores) -> None:
-        self._problem, self.seconds = problem, 0.0
+        self._problem, self._seconds = problem, 0.0
         self.scores = {name: {k: list(x) for k, x in own.items()} for name, own in known.items()}
 
     def extend(self, replicates: int, deadline: float) -> None:
-        """The first is fitted whatever the `deadline`, a time on the clock of `time.monotonic`."""
+        """None is begun that would end after the `deadline`, on the clock of `time.monotonic`."""
         done = min((len(own["val_loss"]) for own in self.scores.values()), default=0)
         most = max(_LEAST, min(_MOST, _ROWS_IN_ALL // self._problem.train.examples))
         for seed in range(done + 1, min(replicates, most) + 1):
             start = time.monotonic()
-            if seed > 1 and start + self.seconds > deadline:
+            if start + self._seconds > deadline:
                 return
             for name, own in self._problem.baselines(seed).items():
                 for metric, value in own.items():
                     # All scores must fit into one of MLflow's tags.
                     rounded = float(f"{value:.6g}")
                     self.scores.setdefault(name, {}).setdefault(metric, []).append(rounded)
-            self.seconds = time.monotonic() - start
+            self._seconds = time.monotonic() - start

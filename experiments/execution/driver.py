@@ -9,7 +9,8 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Protocol
 
 from ..errors import OutOfTimeError
-from ..protocol.racing import History, Round
+from ..protocol.allowance import History
+from ..protocol.racing import Round
 from ..records import Result, Run, Trial
 from .placement import Placement
 

@@ -5,7 +5,6 @@ the problem as this process did, and it hands back any trial that goes wrong.
 """
 
 import contextlib
-import functools
 import math
 import uuid
 from collections.abc import Mapping
@@ -53,17 +52,17 @@ class Helper(ProcessWorker):
     # The parent can't hand out trials while it runs one.
     lookahead = 1.0
 
-    def __init__(self, *study: Any, epochs: int, fingerprint: Identity) -> None:
+    def __init__(self, *study: Any, fingerprint: Identity) -> None:
         super().__init__(*study, jobs=1)
         # As many threads as the parent has, since their number decides the order of sums.
         self._environment = {"OMP_WAIT_POLICY": "PASSIVE"}
-        self._epochs, self._fingerprint, self._has_joined = epochs, fingerprint, False
+        self._fingerprint, self._has_joined = fingerprint, False
 
     def start(self) -> None:
         self._thread.submit(self._join)
 
     def _join(self) -> None:
-        task = cloudpickle.dumps(functools.partial(fingerprints.of_problem, epochs=self._epochs))
+        task = cloudpickle.dumps(fingerprints.of_problem)
         with contextlib.suppress(Exception):
             self._has_joined = self._run(task) == self._fingerprint
 
@@ -88,5 +87,4 @@ def unstarted(
         study = uuid.uuid4().hex, contenders, remote.pack(trainer.problem)
     except KoptError:
         return []
-    epochs = next(iter(contenders.values())).epochs
-    return [Helper(*study, epochs=epochs, fingerprint=problem) for _ in range(count)]
+    return [Helper(*study, fingerprint=problem) for _ in range(count)]

@@ -30,7 +30,7 @@ def pack(problem: Problem) -> bytes:
         return cloudpickle.dumps((settings, problem))
     except Exception as error:
         if problem.source:
-            return cloudpickle.dumps((settings, problem.source))
+            return cloudpickle.dumps((settings, (problem.source, problem.epochs, problem.steps)))
         raise KoptError(
             "The problem can't be sent to other processes. Give a `tf.data` stream as a function "
             f"that makes it. ({describe(error)})"
@@ -57,10 +57,10 @@ def work(study: str, package: bytes | None, task: bytes) -> Any:
             userfiles.forget()
             settings, problem = cloudpickle.loads(package)
             keras_settings.apply(settings)
-            _current[study] = (
-                settings,
-                Trainer(problems.load(problem) if isinstance(problem, str) else problem),
-            )
+            if isinstance(problem, tuple):
+                source, epochs, steps = problem
+                problem = problems.load(source).lasting(None if steps else epochs, steps)
+            _current[study] = settings, Trainer(problem)
             # Otherwise each full collection walks the million objects that the imports made.
             gc.collect()
             gc.freeze()

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import keras
 
+from kopt.backend.keras_globals import numbering
+
 from ..errors import KoptError, known_keywords, whole_number
 from . import callbacks as trial_callbacks
 from . import weighting
@@ -47,7 +49,8 @@ class Problem:
         callbacks: A function that returns new callbacks for a trial. If they may watch validation
             data and kopt makes the splits, they get another 15% of the rows.
         name: Runs go to the MLflow experiment `kopt/<name>`.
-        epochs: How many epochs a comparison trains for, unless it is told otherwise.
+        epochs: How many epochs a comparison trains for, unless it is told otherwise; 20 by default.
+        steps: How many batches it trains on, in place of `epochs`. The stream may then be endless.
         batch_size: The examples in each batch, unless a comparison is given another size.
         notes: Sentences for the report, such as how the data were prepared.
     """
@@ -67,7 +70,8 @@ class Problem:
         class_weight: Mapping[int, float] | None = None,
         callbacks: Callable[[], Any] | None = None,
         name: str | None = None,
-        epochs: int = 20,
+        epochs: int | None = None,
+        steps: int | None = None,
         batch_size: int = 32,
         notes: tuple[str, ...] = (),
     ) -> None:
@@ -79,7 +83,8 @@ class Problem:
                 "`callbacks=lambda: [keras.callbacks.EarlyStopping()]`."
             )
         self.build_model, self.name, self.notes = build_model, name, notes
-        self.epochs, self.callbacks = epochs, callbacks
+        self.epochs, self.callbacks = 20, callbacks
+        self.steps: int | None = None
         self.class_weight = None if class_weight is None else weighting.checked(class_weight)
         examples = trial_callbacks.for_comparison(callbacks)
         self.sets_rate = any(isinstance(x, trial_callbacks.RATE_SETTERS) for x in examples)
@@ -96,6 +101,31 @@ class Problem:
             held_out = None if validation is None else _split(validation, "validation")
             self._plan_splits(_split(train, "train"), held_out, groups)
         self.train, self.validation, self.test, self.stopping = self.splits(0)
+        self._set_length(epochs, steps)
+
+    def _set_length(self, epochs: int | None, steps: int | None) -> None:
+        if epochs is not None and steps is not None:
+            raise KoptError("Give either `epochs` or `steps`, not both.")
+        if epochs is not None:
+            self.epochs, self.steps = whole_number("epochs", epochs, 1, 100_000), None
+        elif steps is not None:
+            self.steps = whole_number("steps", steps, 1, 10**9)
+        self._open_streams_anew()
+
+    def _open_streams_anew(self) -> None:
+        """What they read may have changed since they were counted."""
+        self.train = self.train.anew(self.steps)
+        self.validation, self.test = self.validation.anew(), self.test and self.test.anew()
+        if self.pool is None:
+            self._given = Splits(self.train, self.validation, self.test, self.stopping)
+
+    def lasting(self, epochs: int | None, steps: int | None) -> "Problem":
+        """A copy that trains for so many epochs or steps, if either is given."""
+        if self.numbering is None:
+            self.numbering = numbering()
+        other = copy.copy(self)
+        other._set_length(epochs, steps)
+        return other
 
     def _weighted(self, train: Split) -> Split:
         return train.weighted(self.class_weight) if self.class_weight else train

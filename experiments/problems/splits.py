@@ -94,6 +94,9 @@ class Arrays:
     def weighted(self, class_weight: dict[int, float]) -> "Arrays":
         return Arrays(weighting.weighted(self.data, class_weight), "train")
 
+    def anew(self, steps: int | None = None) -> "Arrays":
+        return self
+
     def batch_length(self, batch_size: int | str) -> int:
         return self.examples if isinstance(batch_size, str) else min(batch_size, self.examples)
 
@@ -108,7 +111,7 @@ class Arrays:
         """The arrays' structure, dtypes and shapes, apart from their length."""
         return repr(self.map(lambda x: f"{x.dtype.kind}{x.dtype.itemsize}{x.shape[1:]}"))
 
-    def fingerprint(self, epochs: int) -> str:
+    def fingerprint(self, epochs: int, deadline: float = math.inf) -> str:
         return repr(self.map(lambda x: hash_arrays([x])))
 
     def epochs(self, seed: int) -> Iterator[np.ndarray]:

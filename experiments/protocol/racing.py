@@ -1,22 +1,27 @@
-"""The protocol: screen each contender's settings once, then race the best on shared replicates.
+"""The protocol: scout for a good setting, screen all once, and race the best on shared replicates.
 
-After Birattari et al., "A racing algorithm for configuring metaheuristics" (2002).
+The race follows Birattari et al., "A racing algorithm for configuring metaheuristics" (2002).
 """
 
+import dataclasses
 import itertools
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..analysis.race import LOOKS, Race, settings_of
-from ..records import Objective, Run, Trial
+from ..errors import OutOfTimeError
+from ..records import RATE, Objective, Run, Trial
+from .allowance import Allowance, Fits, History, Length
 from .sampler import Point, Sampler
+from .scouting import SEED, Scouting, has_whole_run
 
-SCREENING_SEED = 0
 # About how many runs a contender's race takes, for a first guess at the time.
 _USUAL_RUNS = 70
+# How many settings each contender screens before the results steer the rest.
+_AT_A_TIME = 5
 
-History = Mapping[str, Sequence[Run]]
 Wave = list[tuple[str, Trial]]
 
 
@@ -48,23 +53,107 @@ class Racing:
     """The protocol. It keeps no state, so a study resumes from its stored runs alone.
 
     Attributes:
-        samplers: By contender.
+        samplers: By contender, with the likely winners first.
         seeds: The replicates for every contender. Without it, each gets as many as it needs.
         current: The user's own contender, which keeps up with the leader for a precise gain.
+        allowance: What the study may spend. A limited one needs each contender's `lengths`.
     """
 
     samplers: Mapping[str, Sampler]
     objective: Objective
     seeds: int | None = None
     current: str | None = None
+    allowance: Allowance = field(default_factory=Fits)
+    lengths: Mapping[str, Length] = field(default_factory=dict)
+
+    @property
+    def expected_runs(self) -> int:
+        """A guess at how many a study without a budget makes."""
+        screened = sum(len(x.untuned) + len(x.points) for x in self.samplers.values() if x.points)
+        return screened + self._runs_to_race(len(self.samplers))
+
+    def _runs_to_race(self, contenders: int) -> int:
+        return contenders * (3 * self.seeds if self.seeds else _USUAL_RUNS)
 
     def ask(self, history: History) -> Round:
-        """The next round, given all runs so far. A round without waves ends the study."""
-        runs = {k: history[k] for k in self.samplers if not any(x.result.error for x in history[k])}
-        if not all(runs.values()):
-            return Round(
-                self._screening(), len(runs) * (3 * self.seeds if self.seeds else _USUAL_RUNS)
-            )
+        """The next round, given all runs so far. A round without waves ends the study.
+
+        Raises:
+            OutOfTimeError: If the allowance can't pay for another run.
+        """
+        working = [k for k in self.samplers if not any(x.result.error for x in history[k])]
+        runs = {name: [x for x in history[name] if x.trial.is_whole] for name in working}
+        asked = self._screen(history, runs) or self._race(runs)
+        if self.allowance.total == math.inf or not (asked.waves and has_whole_run(history)):
+            return asked
+        if waves := self._affordable(asked.waves, history):
+            return asked._replace(waves=waves)
+        raise OutOfTimeError
+
+    def _affordable(self, waves: list[Wave], history: History) -> list[Wave]:
+        """Those that a number of fits pays for. Time isn't paid in advance, as workers overlap."""
+        left, kept = self.allowance.left(history, self.lengths), [Wave() for _ in waves]
+        for wave, paid in zip(waves, kept, strict=True):
+            for name, trial in wave:
+                length = self.lengths[name]
+                cost = self.allowance.cost(history, name, trial.steps or length.steps, length)
+                if cost <= left + 1e-9:
+                    paid.append((name, trial))
+                    left -= cost if isinstance(self.allowance, Fits) else 0
+        return [wave for wave in kept if wave]
+
+    def _screen(self, history: History, runs: History) -> Round | None:
+        """None once every contender has been screened."""
+        is_racing = any(x.trial.seed != SEED for own in runs.values() for x in own)
+        if is_racing or not any(self.samplers[name].points for name in runs):
+            return None
+        queues = {name: self._unscreened(name, own) for name, own in runs.items()}
+        later = sum(map(len, queues.values())) + self._runs_to_race(len(runs))
+        scouts = {k: self.samplers[k] for k in runs if queues[k] or runs[k]}
+        if self.allowance.total == math.inf:
+            # Their first points would be among the runs that follow.
+            scouts = {k: x for k, x in scouts.items() if x.only_rate or not x.points}
+        scouting = Scouting(scouts, self.objective, self.lengths, self.allowance, self.current)
+        best = {k: self._best_cost(own) for k, own in runs.items()}
+        leader = min(filter(runs.get, runs), key=best.__getitem__, default=None)
+        if scouted := scouting.next(history):
+            waves = [[(name, self._with_aim(trial, runs[name]))] for name, trial in scouted]
+            return Round(waves, later - len(waves), leader)
+        # The leaders first, in case the budget ends here.
+        order = sorted(queues, key=best.__getitem__)
+        parts = [[(k, self._with_aim(x, runs[k])) for x in queues[k][:_AT_A_TIME]] for k in order]
+        waves = [[x for x in wave if x] for wave in itertools.zip_longest(*parts)]
+        return Round(waves, later - sum(map(len, waves)), leader) if waves else None
+
+    def _best_cost(self, runs: Sequence[Run]) -> float:
+        return min((self.objective.cost(run.result) for run in runs), default=math.inf)
+
+    def _with_aim(self, trial: Trial, runs: Sequence[Run]) -> Trial:
+        """A tuning run may stop if it is hopelessly behind its contender's best."""
+        best = self._best_cost(runs)
+        has_aim = trial.phase == "tune" and self.objective.metric == "loss" and best < math.inf
+        return dataclasses.replace(trial, to_beat=best) if has_aim else trial
+
+    def _unscreened(self, name: str, runs: Sequence[Run]) -> list[Trial]:
+        """Its defaults and its points, without rates above two that have collapsed."""
+        sampler, done = self.samplers[name], [run.trial.tuned for run in runs]
+        if not sampler.points and self.seeds == 1 and self.allowance.total == math.inf:
+            return []  # Its one replicate is all that it needs.
+        ceiling = self._ceiling(runs) if sampler.only_rate else math.inf
+        wanted = [x for x in (*sampler.untuned, *sampler.points) if x.get(RATE, 0) < ceiling]
+        return [Trial("tune" if x else "default", SEED, x) for x in wanted if x not in done]
+
+    def _ceiling(self, runs: Sequence[Run]) -> float:
+        """The second rate above the best one whose score is twice as bad."""
+        tried = sorted(
+            (self.objective.cost(x.result), x.trial.tuned[RATE]) for x in runs if x.trial.tuned
+        )
+        best, best_rate = tried[0] if tried else (math.inf, 0.0)
+        bad = 2 * best if best > 0 else best / 2
+        collapsed = sorted(rate for cost, rate in tried if rate > best_rate and cost >= bad)
+        return collapsed[1] if len(collapsed) > 1 else math.inf
+
+    def _race(self, runs: History) -> Round:
         settings = {name: settings_of(own, self.objective) for name, own in runs.items()}
         if not all(settings.values()):
             wishes = [self._new(k, x) for k, own in runs.items() for x in self._candidates(k, own)]
@@ -87,18 +176,9 @@ class Racing:
         leader = next((name for name, x in verdicts.items() if x == "best"), None)
         return Round(_waves(wishes), left * len(going) * 2 // 3, leader)
 
-    def _screening(self) -> list[Wave]:
-        """Every contender's defaults, then every contender's first point, and so on."""
-        queues = [
-            [(name, Trial("default", SCREENING_SEED, {}))]
-            + [(name, Trial("tune", SCREENING_SEED, point)) for point in sampler.points]
-            for name, sampler in self.samplers.items()
-        ]
-        return [[x for x in wave if x] for wave in itertools.zip_longest(*queues)]
-
     def _candidates(self, name: str, runs: Sequence[Run]) -> list[Point]:
         tuned = [(x.trial.tuned, self.objective.cost(x.result)) for x in runs if x.trial.tuned]
-        return [{}, *self.samplers[name].promising(tuned)]
+        return [*self.samplers[name].untuned, *self.samplers[name].promising(tuned)]
 
     def _next_look(self, replicates: int) -> int:
         last = self.seeds or LOOKS[-1]

@@ -19,10 +19,6 @@ def _tables(board: Leaderboard) -> list[list[dict[str, str]]]:
     return [rows for rows in (tables.short(board), tables.baselines(board)) if rows]
 
 
-def _code(board: Leaderboard) -> str | None:
-    return None if wording.says_keep(board) else code.of_winner(board)
-
-
 def _where(board: Leaderboard, report: Path | None) -> str:
     caveats = len(wording.caveats(board))
     count = f", with {wording.counted(caveats, 'caveat')}" if caveats else ""
@@ -38,10 +34,12 @@ def show(board: Leaderboard, report: Path | None, saved: Path | None, console: C
         for row in rows:
             table.add_row(*row.values(), style=_STYLES.get(row.get("verdict", "")))
         console.print(table, "")
+    if note := wording.cost_note(board):
+        console.print(f"{note}\n", style="dim", soft_wrap=True)
     for name, error in board.errors.items():
         console.print(f"{name} failed. {error}", style="red")
     console.print(wording.verdict(board), style="bold", soft_wrap=True)
-    if text := _code(board):
+    if text := code.of_winner(board):
         console.print(f"\n{text}", soft_wrap=True)
     if report:
         console.print(f"\n{_where(board, report)}", soft_wrap=True)
@@ -58,9 +56,10 @@ def as_text(board: Leaderboard, report: Path | None, saved: Path | None) -> str:
 def as_html(board: Leaderboard, report: Path | None) -> str:
     parts = [Markup("<p><b>{}</b>: {}</p>").format(board.study.problem, tables.budget(board))]
     parts += [Markup(pd.DataFrame(x).to_html(index=False, border=0)) for x in _tables(board)]
+    parts.append(Markup("<p>{}</p>").format(wording.cost_note(board)))
     parts += [Markup("<p>{} failed. {}</p>").format(*error) for error in board.errors.items()]
     parts.append(Markup("<p><b>{}</b></p>").format(wording.verdict(board)))
-    if text := _code(board):
+    if text := code.of_winner(board):
         parts.append(Markup("<pre><code>{}</code></pre>").format(text))
     if report:
         parts.append(Markup("<p>{}</p>").format(_where(board, report)))

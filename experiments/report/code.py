@@ -5,7 +5,7 @@ from ..analysis.leaderboard import Leaderboard
 
 def of_winner(board: Leaderboard) -> str | None:
     """Code that runs wherever the user's `model` exists."""
-    if board.best is None or not board.has_learned:
+    if board.best is None or board.advised in (None, board.users):
         return None
     run, size = board.best.finals[0], board.best.entry.batch_size
     # Runs of format 1 have neither of these facts.
@@ -14,6 +14,8 @@ def of_winner(board: Leaderboard) -> str | None:
     imports = [f"import {x}" for x in ("keras", "kopt") if f"{x}." in run.code + arguments]
     batch = {"full": "batch_size=len(x), ", "stream": ""}.get(str(size), f"batch_size={size}, ")
     advice = f"# Then fit with {batch}epochs={board.study.epochs}."
+    if steps := board.rows[0]["steps"]:
+        advice = f"# Then fit with {batch}steps_per_epoch={steps}, on data that repeat."
     lines = [*imports, *own, "", f"optimizer = {run.code}", _compile(arguments), advice]
     return "\n".join(lines).strip()
 

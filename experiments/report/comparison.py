@@ -9,6 +9,7 @@ import pandas as pd
 
 from ..analysis.leaderboard import Leaderboard
 from ..errors import KoptError
+from ..records import Trial
 from . import brief, code, wording
 
 
@@ -33,6 +34,7 @@ class Comparison(Leaderboard):
     picture: Path | None = None
     # For each contender, a function from tuned values to a new optimizer.
     makers: Mapping[str, Callable[..., Any]] = {}
+    model_maker: Callable[[str, Trial], Any]
 
     @property
     def finished(self) -> bool:
@@ -45,10 +47,21 @@ class Comparison(Leaderboard):
         return next((row for row in self.rows if row["contender"] == self.study.current), None)
 
     def best_optimizer(self) -> Any:
-        """A new optimizer with the winner's settings, and a schedule that fits any `fit`."""
-        if self.best is None:
-            raise KoptError("No contender has a result, so there is no best optimizer.")
-        return self.makers[self.best.entry.name](self.best.finals[0].trial.tuned)
+        """A new optimizer, as the verdict advises it, with a schedule that fits any `fit`."""
+        name, trial = self._advice()
+        return self.makers[name](trial.tuned)
+
+    def best_model(self) -> Any:
+        """The model as the advised optimizer trained it, compiled with a new one of those.
+
+        Where a fit is costly, it has weights from the study. Otherwise that run is made again.
+        """
+        return self.model_maker(*self._advice())
+
+    def _advice(self) -> tuple[str, Trial]:
+        if self.advised is None:
+            raise KoptError(f"There is no best optimizer. {self.verdict}")
+        return self.advised.entry.name, self.advised.finals[0].trial
 
     @property
     def leaderboard(self) -> pd.DataFrame:
@@ -78,7 +91,7 @@ class Comparison(Leaderboard):
 
     @property
     def paste_line(self) -> str | None:
-        """Code that compiles your `model` with the winner, or None if there is none to advise."""
+        """Code that compiles your `model` with the winner. None if you should keep yours."""
         return code.of_winner(self)
 
     def __repr__(self) -> str:

@@ -3,7 +3,8 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Protocol
 
 from rich.progress import BarColumn, Progress, TextColumn
 
@@ -13,34 +14,54 @@ from ..records import Run
 from .console import Console
 from .wording import counted, duration
 
-_LONG_SECONDS = 120
+_LONG_SECONDS, _MANY_RUNS = 120, 50
 _LINE_EVERY_SECONDS = 15
 
 
-class Tracker:
-    """A bar in a terminal, and elsewhere a line now and then."""
+class Limit(Protocol):
+    """A budget. Each is infinite unless it was given, and `end` is on the monotonic clock."""
 
-    def __init__(self, bar: Progress, contenders: int, workers: int, deadline: float) -> None:
+    fits: float
+    end: float
+
+
+class Tracker:
+    """A bar in a terminal, and elsewhere a line now and then. `steps` has each whole fit's."""
+
+    def __init__(
+        self, bar: Progress, steps: Mapping[str, int], workers: int, budget: Limit
+    ) -> None:
         self._bar, self._task = bar, bar.add_task("Compiling")
-        self._uncompiled, self._workers, self._deadline = contenders, workers, deadline
+        self._steps, self._workers, self._budget = steps, workers, budget
         self._done = self._reused = self._left = self._compiled = 0
-        self._training = self._compiling = 0.0
+        self._training = self._compiling = self._spent_fits = self._trained_fits = 0.0
         self._leader: str | None = None
         self._has_forecast, self._last_line = False, time.monotonic()
 
+    def announce(self, runs: int) -> None:
+        """Before anything trains, only the number of fits can be told."""
+        if runs >= _MANY_RUNS and self._budget.fits == self._budget.end == math.inf:
+            self._bar.console.print(
+                f"This study will make about {float(f'{runs:.1g}'):,.0f} fits. To cap that, give "
+                "it a budget, such as --budget '10 fits' or --budget 30m."
+            )
+
     def on_round(self, asked: Round) -> None:
         self._left = sum(map(len, asked.waves)) + asked.later
-        self._leader = asked.leader and printable(asked.leader)
+        self._leader = printable(asked.leader) if asked.leader else self._leader
 
     def on_run(self, run: Run, seconds: float | None) -> None:
         self._done, self._left = self._done + 1, max(0, self._left - 1)
         if run.result.error:
             self._bar.console.print(f"{run.entry.name} failed.")
+        share = 1.0 if run.trial.is_whole else (run.trial.steps or 0) / self._steps[run.entry.name]
+        self._spent_fits += share
         if seconds is None:
             self._reused += 1
         else:
             compiling = run.result.summary.get("compile_seconds", 0.0)
             self._training += seconds - compiling
+            self._trained_fits += share
             self._compiling += compiling
             self._compiled += compiling > 0
             self._forecast()
@@ -52,35 +73,36 @@ class Tracker:
             self._last_line = time.monotonic()
             self._bar.console.print(status)
 
-    def _seconds_needed(self) -> float:
-        each = self._training / max(1, self._done - self._reused)
+    def _seconds_left(self) -> float:
+        each = self._training / (self._trained_fits or 1)
         compiling = (
-            max(0, self._uncompiled - self._compiled) * self._compiling / max(1, self._compiled)
+            max(0, len(self._steps) - self._compiled) * self._compiling / max(1, self._compiled)
         )
-        return (self._left * each + compiling) / self._workers
+        fits = min(self._left, max(0.0, self._budget.fits - self._spent_fits))
+        needed = (fits * each + compiling) / self._workers
+        return min(needed, max(0.0, self._budget.end - time.monotonic()))
 
     def _forecast(self) -> None:
         # The first runs also pay for warming up, unless they are long ones.
         if self._has_forecast or (self._done - self._reused < 8 and self._training < 10):
             return
         self._has_forecast = True
-        if (needed := self._seconds_needed()) > _LONG_SECONDS:
+        if (needed := self._seconds_left()) > _LONG_SECONDS:
             advice = "Ctrl-C shows the standing so far, and a budget sets a limit."
-            if math.isfinite(self._deadline):
-                advice = "It stops at the budget if that comes first."
-            self._bar.console.print(f"The whole study will take about {duration(needed)}. {advice}")
+            self._bar.console.print(f"The study will take about {duration(needed)} more. {advice}")
 
     def _status(self) -> str:
-        left = min(self._seconds_needed(), max(0.0, self._deadline - time.monotonic()))
         doing = f"{self._leader} leads" if self._leader else "No leader yet"
-        return f"{doing}; {counted(self._done, 'run')}, about {duration(left)} left"
+        return f"{doing}; {counted(self._done, 'run')}, about {duration(self._seconds_left())} left"
 
     def summary(self) -> str:
         return counted(self._done, "run") + (f", {self._reused:,} reused" if self._reused else "")
 
 
 @contextlib.contextmanager
-def shown(contenders: int, workers: int, deadline: float, visible: bool) -> Iterator[Tracker]:
+def shown(
+    steps: Mapping[str, int], workers: int, budget: Limit, visible: bool
+) -> Iterator[Tracker]:
     console = Console(stderr=True, quiet=not visible, soft_wrap=True)
     bar = Progress(
         BarColumn(),
@@ -91,7 +113,7 @@ def shown(contenders: int, workers: int, deadline: float, visible: bool) -> Iter
         refresh_per_second=2,
         disable=not (visible and console.is_terminal),
     )
-    tracker = Tracker(bar, contenders, workers, deadline)
+    tracker = Tracker(bar, steps, workers, budget)
     try:
         with bar:
             yield tracker

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from ..analysis.leaderboard import Leaderboard
-from .wording import counted, verdict
+from .wording import counted, size, verdict
 
 _LARGEST_GAP = 100
 
@@ -28,11 +28,17 @@ def percent(x: float) -> str:
 
 def budget(comparison: Leaderboard) -> str:
     study = comparison.study
+    length = counted(study.steps, "step") if study.steps else counted(study.epochs, "epoch")
+    length = f"the time of {length}" if study.equal == "time" else length
+    if comparison.is_scouted:
+        return f"{length}, and one run of each setting"
     most = max((row["replicates"] for row in comparison.rows), default=0)
     replicates = ("" if study.seeds else "up to ") + counted(most, "replicate")
-    return (
-        f"{counted(study.epochs, 'epoch')}, {counted(study.trials, 'tuning trial')}, {replicates}"
-    )
+    return f"{length}, {counted(study.trials, 'tuning trial')}, {replicates}"
+
+
+def _times(ratio: float) -> str:
+    return f"{ratio:.{0 if ratio >= 9.95 else 1}f}x" if math.isfinite(ratio) else ""
 
 
 def gap(row: dict[str, Any]) -> str:
@@ -84,6 +90,9 @@ def quality(comparison: Leaderboard) -> list[dict[str, str]]:
             "test loss": _score(row, "test_loss"),
             **({_heading(f"test_{beside}"): _score(row, f"test_{beside}", 3)} if beside else {}),
             "rate": _tuned(row),
+            **({"steps": f"{row['steps']:,}"} if study.equal == "time" else {}),
+            "time": _times(row["time_ratio"]),
+            "state": _times(row["state_ratio"]),
         }
         for row in comparison.rows
     ]
@@ -110,6 +119,8 @@ def effort(comparison: Leaderboard) -> list[dict[str, str]]:
     return [
         {
             "contender": row["contender"],
+            "seconds for a fit": number(row["fit_seconds"], 2),
+            "state's size": size(row["state_bytes"]),
             "updates": number(row["updates_to_target"], otherwise="never"),
             "examples": number(row["examples_to_target"], otherwise="never"),
             "seconds": number(row["seconds_to_target"], 2, "never"),

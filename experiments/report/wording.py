@@ -2,9 +2,13 @@
 
 import math
 
+from rich import filesize
+
 from ..analysis.leaderboard import Leaderboard, Standing
 from ..analysis.race import MARGIN
 from ..records import FIXED_LENGTH, FRESH_STATISTICS
+
+_SLOWER = 2
 
 
 def counted(number: int, noun: str) -> str:
@@ -15,6 +19,10 @@ def duration(seconds: float) -> str:
     if seconds < 90:
         return f"{math.ceil(seconds / 5) * 5} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def size(count: float) -> str:
+    return filesize.decimal(int(count)) if math.isfinite(count) else "not measured"
 
 
 def _listed(names: list[str], last: str) -> str:
@@ -41,32 +49,54 @@ def _gain(board: Leaderboard) -> str:
     return f"{_share(gain.estimate)}%{interval}"
 
 
-def says_keep(board: Leaderboard) -> bool:
-    """Whether nothing is shown to beat the user's own optimizer by enough to matter."""
-    if board.users is None or board.gain is None:
-        return False
-    return board.users.verdict in ("best", "tied") or board.gain.low <= 0
-
-
 def _lead(board: Leaderboard, best: Standing) -> str:
-    users, noun = board.users, f"validation {board.study.objective.metric}"
+    users, gain, noun = board.users, board.gain, f"validation {board.study.objective.metric}"
     name, score = _setting(board, best), f"{best.mean(board.score_name):.4g}"
     verb, most = ("raise", "highest") if board.study.maximize else ("lower", "lowest")
     if users is best:
         return f"Keep {name}: it has the {most} {noun} ({score})."
-    if users and users.verdict == "tied":
+    if users and users is board.advised:
         return f"Keep {users.entry.name}: it is within {MARGIN:.0%} of the best, {name}."
-    if users and says_keep(board):
-        return (
-            f"Keep {users.entry.name}: nothing is shown to beat it, though {name} may {verb} your "
-            f"{noun} by {_gain(board)}."
-        )
-    if users and not users.diverged:
-        return f"{name} {verb}s your {noun} by {_gain(board)} against {users.entry.name}."
+    if users and gain:
+        lead = f"{name} {verb}s your {noun} by {_gain(board)} against {users.entry.name}."
+        shared = min(best.setting.replicates, users.setting.replicates)
+        is_open = gain.low <= 0 and shared > 1
+        return f"{lead} {counted(shared, 'replicate')} don't confirm that." if is_open else lead
     if len(board.standings) == 1:
         return f"{name} reached a {noun} of {score}."
     ending = f", and {users.entry.name} diverged." if users else "."
     return f"{name} has the {most} {noun} ({score}){ending}"
+
+
+def _price(board: Leaderboard, best: Standing) -> list[str]:
+    """If the winner is much slower: by how much, and what is cheaper."""
+    reference = board.reference
+    if board.advised is not best or not (
+        reference and best.fit_seconds >= _SLOWER * reference.fit_seconds > 0
+    ):
+        return []
+    times = f"{best.fit_seconds / reference.fit_seconds:.1f} times"
+    price = f"A fit with {best.entry.name} takes {times} as long as with {reference.entry.name}."
+    rivals = [x for x in board.standings if x.verdict in ("best", "tied", "undecided")]
+    cheapest = min(rivals, key=lambda x: x.fit_seconds)
+    if cheapest is best or cheapest.gap is None:
+        return [price, "Every faster contender is worse."]
+    share = f"{cheapest.fit_seconds / best.fit_seconds:.0%} of {best.entry.name}'s time"
+    name, behind = _setting(board, cheapest), f"{_share(cheapest.gap.estimate)}% behind"
+    return [
+        price,
+        f"The fastest that isn't shown to be worse is {name}: {behind}, in {share}.",
+    ]
+
+
+def cost_note(board: Leaderboard) -> str:
+    """What a table's factors of time and state are factors of."""
+    if (x := board.reference) is None:
+        return ""
+    cost = f"{x.fit_seconds:.2g} s" if x.fit_seconds < 90 else duration(x.fit_seconds)
+    return (
+        f"Time and state are against {x.entry.name}: {cost} for a fit, and {size(x.state_bytes)}."
+    )
 
 
 def _simpler(board: Leaderboard) -> list[str]:
@@ -104,7 +134,7 @@ def _verdict(board: Leaderboard) -> str:
         return (
             "No contender finished without diverging."
             if study.finished
-            else "No contender has a result yet."
+            else "No contender has a result yet. That takes one whole fit, so allow more time."
         )
     if not board.has_learned:
         return ("" if study.finished else "Unfinished. So far: ") + " ".join(_simpler(board))
@@ -113,13 +143,15 @@ def _verdict(board: Leaderboard) -> str:
     sentences = [_lead(board, best)]
     if tied:
         sentences.append(f"{_listed(tied, 'and')} {'is' if len(tied) == 1 else 'are'} as good.")
-    if open_:
+    if best.setting.replicates == 1 and len(board.standings) > 1:
+        sentences.append("That is from one run each, and not confirmed.")
+    elif open_:
         most = max(x.setting.replicates for x in rivals if x.verdict == "undecided")
         evidence = counted(min(most, best.setting.replicates), "replicate")
         sentences.append(f"{evidence} can't tell {best.entry.name} from {_listed(open_, 'or')}.")
     if rivals and not (tied or open_):
         sentences.append("All other contenders are worse.")
-    sentences += _simpler(board)
+    sentences += [*_price(board, best), *_simpler(board)]
     if not study.fresh_splits:
         sentences.append("This holds for this one validation set.")
     return ("" if study.finished else "Unfinished. So far: ") + " ".join(sentences)
@@ -130,9 +162,11 @@ def caveats(board: Leaderboard) -> list[str]:
     if not study.finished:
         waiting = len(study.contenders) - len(board.standings) - len(board.errors)
         command = "command" if study.is_proven else "command, with --resume,"
-        note = f"This study is unfinished. The same {command} carries on from here."
+        note = f"This study is unfinished. The same {command} carries on, given more budget."
         notes.append(
-            f"{note} It has yet to run {counted(waiting, 'contender')}." if waiting else note
+            f"{note} It has yet to make a whole fit of {counted(waiting, 'contender')}."
+            if waiting
+            else note
         )
     notes += [
         f"{x.entry.name}: the best rate is the {x.edge}est that was tried, "

@@ -68,7 +68,7 @@ def _migrated(tags: dict[str, str]) -> dict[str, Any]:
 def decode(stored: Any) -> Run:
     """A run with the last point of each curve, which is all that a search returns."""
     params, tags, metrics = stored.data.params, _migrated(stored.data.tags), stored.data.metrics
-    is_summary = re.compile(r"test_.*|compile_seconds|state_bytes").fullmatch
+    is_summary = re.compile(r"test_.*|compile_seconds|other_seconds|state_bytes|batches").fullmatch
     result = Result(
         as_stored(params),
         {name: [x] for name, x in metrics.items() if not is_summary(name)},
@@ -79,14 +79,16 @@ def decode(stored: Any) -> Run:
     )
     names, batch_size = (params["contender"], params["optimizer"]), _literal(params["batch_size"])
     entry = Entry(tags["kopt.contender"], *names, batch_size, params["schedule"])
-    trial = Trial(tags["phase"], int(params["seed"]), json.loads(tags["kopt.tuned"]))
+    steps = json.loads(tags.get("kopt.steps", "null"))
+    trial = Trial(tags["phase"], int(params["seed"]), json.loads(tags["kopt.tuned"]), steps)
     return Run(tags["kopt.trial"], entry, trial, result, tags["kopt.code"], stored.info.run_id)
 
 
 def name_of(run: Run) -> str:
     """Such as `adam: tune, rate 0.0133`, or `adam: replicate 3, rate 0.0133`."""
     trial, rate = run.trial, run.result.hyperparameters.get(RATE)
-    what = f"replicate {trial.seed}" if trial.phase == "race" else trial.phase
+    named = {"race": f"replicate {trial.seed}", "short": f"{trial.steps} steps"}
+    what = named.get(trial.phase, trial.phase)
     return f"{run.entry.name[:150]}: {what}" + (
         f", rate {rate:g}" if isinstance(rate, float) else ""
     )
@@ -109,6 +111,7 @@ def encode(
         "kopt.contender": entry.key,
         "kopt.tuned": json.dumps(trial.tuned),
         "kopt.code": run.code,
+        **({"kopt.steps": str(trial.steps)} if trial.steps else {}),
         membership(study): "true",
         **result.facts,
         **({"error": result.error} if result.error else {}),

@@ -1,9 +1,9 @@
 """Hashes of the values that decide a trial's result, and what of the user's they can't cover."""
 
 import contextlib
-import dataclasses
 import functools
 import importlib.metadata
+import math
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from keras import ops
 
 import kopt
 from kopt import backend
-from kopt.backend.keras_internals import all_layers, exclusions
+from kopt.backend.keras_internals import all_layers, excluded_variables
 from kopt.integration.hooks import refuses_xla
 from kopt.integration.wrappers import inner_optimizer
 from kopt.model.roles import declaration_of
@@ -20,13 +20,13 @@ from kopt.model.roles import declaration_of
 from ..contenders.composed import FunctionSpec
 from ..contenders.contender import Contender
 from ..contenders.parsing import options_of
+from ..errors import OutOfTimeError
 from ..problems.problem import Problem
 from ..problems.splits import hash_arrays
 from ..records import Identity, Trial, digest
 from ..seeding import ODD_SEED, untouched_random_state
 from . import configs
 from .backend import devices, keras_settings
-from .backend.keras_internals import variable_key
 from .trainer import Trainer
 
 
@@ -39,10 +39,18 @@ def _of_libraries() -> str:
     return digest(sources, versions, importlib.metadata.version("scikit-learn"))
 
 
-def _of_data(problem: Problem, epochs: int) -> Identity:
+def _of_data(problem: Problem, deadline: float) -> Identity:
     splits = problem.train, problem.validation, problem.test, problem.stopping
-    # A validation stream may change between passes too, so two are hashed.
-    data = [x.fingerprint(epochs if x is problem.train else 2) if x else "" for x in splits]
+    batches = problem.train.batch_count(problem.batch_size)
+    epochs = math.ceil(problem.steps / batches) if problem.steps else problem.epochs
+    try:
+        # A validation stream may change between passes too, so two are hashed.
+        data = [
+            x.fingerprint(epochs if x is problem.train else 2, deadline) if x else ""
+            for x in splits
+        ]
+    except OutOfTimeError:
+        return Identity("", "a stream that the budget left no time to read")
     if pool := problem.pool:
         data += [pool.source, hash_arrays([pool.resampler.units])]
     unproven = "a stream that comes out differently each time" if None in data else None
@@ -66,9 +74,8 @@ def _names(model: keras.Model) -> list[str]:
 def _of_shared_model(trainer: Trainer) -> Identity:
     """What optimizers are told about the model, and what is logged of it."""
     shared, variables = trainer.runner.shared, trainer.model.trainable_variables
-    compiled = inner_optimizer(shared.compiled)
-    spared = exclusions(compiled)[1]
-    excluded = [bool(spared) and variable_key(compiled, v) in spared for v in variables]
+    spared = {*map(id, excluded_variables(inner_optimizer(shared.compiled), variables))}
+    excluded = [id(v) in spared for v in variables]
     roles = [declaration_of(v) for v in variables]
     names = _names(trainer.model), [x.name for x in trainer.metrics]
     return Identity(
@@ -84,12 +91,12 @@ def _of_shared_model(trainer: Trainer) -> Identity:
 
 
 @untouched_random_state()
-def of_problem(trainer: Trainer, epochs: int) -> Identity:
+def of_problem(trainer: Trainer, deadline: float = math.inf) -> Identity:
     """All that the trials of every contender depend on."""
     parts = [
         trainer.runner.identity(),
         configs.of_callbacks(trainer.runner.shared.new_callbacks()),
-        _of_data(trainer.problem, epochs),
+        _of_data(trainer.problem, deadline),
         _of_weights(trainer),
         _of_shared_model(trainer),
     ]
@@ -118,5 +125,5 @@ def of_trial(contender: Contender, trial: Trial) -> str:
     if isinstance(contender.spec, FunctionSpec):
         # If it fails, so will the trial, which reports why.
         with contextlib.suppress(Exception):
-            made = _of_optimizer(contender.spec.make(trial.tuned)).digest
-    return digest(contender.epochs, dataclasses.asdict(trial), made)
+            made = _of_optimizer(contender.spec.make(contender.arguments(trial.tuned))).digest
+    return digest(contender.steps, trial.phase, trial.seed, trial.tuned, trial.steps, made)

@@ -3,6 +3,7 @@
 import functools
 import gc
 import math
+import time
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +21,14 @@ from ..files import replacing
 from ..problems import callbacks
 from ..problems.problem import Problem
 from ..problems.streams import Split, Stream
-from ..records import Result, Trial, has_diverged, metric_name
+from ..records import Objective, Result, Trial, has_diverged, metric_name
 from ..seeding import ODD_SEED, private_layer_seeds, seed_all, untouched_random_state
 from . import configs, metrics, recompiling, scratch
 from .backend import devices, operations
+from .keeping import Keeper
 from .runners import choice
 from .runners.program import Program, Row
-from .runners.recorder import Recorder
+from .runners.recorder import Deadline, Recorder, hopeless_from
 from .shared_model import Purpose, SharedModel, preprocesses
 
 _CACHED_BYTES = 2**26
@@ -45,6 +47,7 @@ class Trainer:
     Attributes:
         current: The optimizer that the model was compiled with, if it was given one.
         settings: That optimizer's clipping and the like, which all contenders get.
+        keeper: It is offered each trial's weights. By default it keeps none.
     """
 
     @untouched_random_state()
@@ -53,10 +56,13 @@ class Trainer:
         self._first: dict[int, list[Any]] = {}
         self._untrained_scores: dict[tuple[int, int], Row] = {}
         self._has_run = False
+        self.keeper = Keeper(Objective(), from_seconds=math.inf)
         self._set_up()
         chosen = self.runner.shared.chosen
         self.current = None if chosen is None else current_spec(chosen)
-        self.settings = {} if chosen is None else problem_settings(chosen)
+        self.settings = (
+            {} if chosen is None else problem_settings(chosen, self.model.trainable_variables)
+        )
 
     def _new_model(self) -> SharedModel:
         model = self._build(0)
@@ -154,7 +160,8 @@ class Trainer:
     ) -> Result:
         """Train once. An exception that belongs to the contender becomes the result's `error`.
 
-        After the `deadline`, on the clock of `time.monotonic`, no epoch is begun.
+        After the `deadline`, on the clock of `time.monotonic`, no epoch is begun, and under `fit`
+        no batch.
         """
         if self._has_run and self.runner.needs_new_model():
             del self.runner, self.model
@@ -190,20 +197,27 @@ class Trainer:
         nothing_yet = dict.fromkeys(("examples", "updates", "train_seconds"), 0.0)
         size = program.evaluation_batch_size
         untrained = self._untrained(trial.seed, size) | {"learning_rate": program.first_rate()}
-        rows = [untrained | nothing_yet, *self._fit(program, trial.seed, deadline)]
+        start = time.perf_counter()
+        recorder = self._fit(program, trial, untrained["val_loss"], deadline)
+        rows = [untrained | nothing_yet, *(self._renamed(row, trial.seed) for row in recorder.rows)]
         diverged = not math.isfinite(rows[-1]["val_loss"])
         summary = {"compile_seconds": compile_seconds, "state_bytes": float(program.state_bytes)}
+        summary["batches"] = float(recorder.batches)
+        summary["other_seconds"] = time.perf_counter() - start - program.seconds
         if trial.sees_test and splits.test and not diverged:
             summary |= self._renamed(self._evaluate(splits.test, "test", size), trial.seed)
         if save and not diverged:
-            self._save(program.as_saved(), save, trial.seed)
+            record_optimizer(self.model, program.as_saved())
+            self.save(self.model, save, trial.seed)
         curves = {name: [row[name] for row in rows if name in row] for name in rows[-1]}
         facts = {"compiled_as": program.compiled_as, **self._facts, **contender.facts}
-        return Result(program.hyperparameters, curves, summary, facts, diverged)
+        result = Result(program.hyperparameters, curves, summary, facts, diverged)
+        self.keeper.offer(contender.name, trial, result, self.runner.variables)
+        return result
 
-    def _fit(self, program: Program, seed: int, deadline: float) -> list[Row]:
-        """A row for each epoch. The last scores the weights that `fit` leaves."""
-        splits = self.problem.splits(seed)
+    def _fit(self, program: Program, trial: Trial, untrained: float, deadline: float) -> Recorder:
+        """Its last row scores the weights that `fit` leaves."""
+        splits = self.problem.splits(trial.seed)
         own = self.runner.shared.new_callbacks()
         metrics.point_monitors(own, self.metrics)
         watched = None
@@ -215,24 +229,40 @@ class Trainer:
         score = functools.partial(
             self._evaluate, splits.validation, "val", program.evaluation_batch_size
         )
-        recorder = Recorder(program, None if watched is splits.validation else score, deadline)
-        seed_global_generator(seed)
+        # A callback may rescue a run, by lowering the rate or by restoring weights.
+        limit = math.inf if own else hopeless_from(untrained, trial.to_beat)
+        recorder = Recorder(program, None if watched is splits.validation else score, limit)
+        timers = [Deadline(deadline)] if deadline < math.inf else []
+        seed_global_generator(trial.seed)
         with scratch.diverted(self.model, [] if self._purpose == "train" else own):
-            self.runner.fit(program, watched, [recorder, *own])
-        *rows, last = recorder.rows
+            self.runner.fit(program, watched, [*timers, recorder, *own])
+        last = recorder.rows[-1]
         has_blown_up = has_diverged(last)
         if own or any(part.use_ema for part in parts_of(program.optimizer)):
             last |= score()
         # A callback may have put back weights from before the blow-up.
         if has_blown_up and not any(getattr(x, "restore_best_weights", False) for x in own):
             last["val_loss"] = math.nan
-        return [self._renamed(row, seed) for row in (*rows, last)]
+        return recorder
 
-    def _save(self, optimizer: Any, path: Path, seed: int) -> None:
-        record_optimizer(self.model, optimizer)
+    @untouched_random_state()
+    def kept_model(self, contender: Contender, trial: Trial) -> keras.Model:
+        """A new model with the weights that the `keeper` holds, and a new optimizer."""
+        model = self._build(trial.seed)
+        variables = model.trainable_variables + model.non_trainable_variables
+        for variable, value in zip(variables, self.keeper.values(trial), strict=True):
+            variable.assign(value)
+        shared = SharedModel(model, self.problem, "winner")
+        with shared.scope():
+            optimizer = shared.build_optimizer(contender.spec, contender.optimizer(trial.tuned))
+        shared.use(optimizer)
+        record_optimizer(model, optimizer)
+        return model
+
+    def save(self, model: keras.Model, path: Path, seed: int) -> None:
         try:
             with replacing(path) as partial:
-                self.model.save(partial)
+                model.save(partial)
                 self.problem.complete(partial, seed)
         except Exception as error:
             raise TrainingError(f"Saving {path} failed. {describe(error)}") from error

@@ -150,6 +150,12 @@ def without_missing(optimizer: Optimizer, gradients: Any, variables: Any) -> tup
     return optimizer._overwrite_variables_directly_with_gradients(*present)
 
 
+def excluded_variables(optimizer: Optimizer, variables: Sequence[Variable]) -> list[Variable]:
+    """Those that one of Keras's optimizers was told, by `var_list`, to spare from weight decay."""
+    keys = exclusions(optimizer)[1]
+    return [v for v in variables if keys and optimizer._var_key(v) in keys]
+
+
 def exclusions(optimizer: Optimizer) -> tuple[str | None, set[Any]]:
     """What one of Keras's optimizers spares from weight decay: a pattern, and variables' keys."""
     pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)

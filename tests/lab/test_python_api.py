@@ -88,7 +88,7 @@ def test_a_report_misses_the_runs_that_were_deleted(folder):
         if params["contender"] == SGD or (params["learning_rate"], params["seed"]) == ("0.0", "1"):
             client().delete_run(run.info.run_id)
     verdict = strict_json(command("report", "--json").stdout)["verdict"]
-    assert verdict.startswith(f"The store has lost 4 of this study's 9 runs, and {SGD} was best")
+    assert verdict.startswith(f"The store has lost 3 of this study's 6 runs, and {SGD} was best")
 
 
 def test_a_report_that_cannot_be_uploaded_costs_no_result(folder):

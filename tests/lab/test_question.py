@@ -143,7 +143,8 @@ def test_a_budget_cuts_a_study_short_and_the_same_call_carries_on(folder, monkey
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
     options = QUICK | {"seeds": 4}
     cut = compare(tiny(), ["sgd", "adam"], budget="25s", **options)
-    assert now[0] == pytest.approx(25, rel=0.1) and not cut.finished and len(cut.rows) == 2
+    # Nearly four seconds are kept back for the report and for saving.
+    assert now[0] == 22 and not cut.finished and len(cut.rows) == 2
     assert cut.verdict.startswith("Unfinished") and "unfinished" in cut.report.read_text()
     assert compare(tiny(), ["sgd", "adam"], budget="1h", **options).finished
     assert len(logged()) == now[0]

@@ -32,11 +32,11 @@ def test_it_starts_afresh_says_what_it_leaves_and_resumes_the_latest_attempt(fol
         warnings.filterwarnings("error", ".*afresh")
         first = compare(scheduled(), SGD, **QUICK)
     monkeypatch.setattr(Config, "RATE", 0.01)
-    with pytest.warns(UserWarning, match=r"3 earlier runs.*from_config.*--resume \(resume=True\)"):
+    with pytest.warns(UserWarning, match=r"2 earlier runs.*from_config.*--resume \(resume=True\)"):
         changed = compare(scheduled(), SGD, **QUICK)
-    assert len(logged()) == 6 and changed.rows[0]["val_loss"] > first.rows[0]["val_loss"]
+    assert len(logged()) == 4 and changed.rows[0]["val_loss"] > first.rows[0]["val_loss"]
     resumed = compare(scheduled(), SGD, resume=True, **QUICK)
-    assert len(logged()) == 6 and losses(resumed.rows) == losses(changed.rows)
+    assert len(logged()) == 4 and losses(resumed.rows) == losses(changed.rows)
 
 
 @pytest.mark.slow
@@ -46,7 +46,7 @@ def test_the_users_word_does_not_cover_other_values(folder):
     other.batch_size = 16
     with pytest.warns(UserWarning, match="nothing to resume"):
         compare(other, SGD, resume=True, **QUICK)
-    assert len(logged()) == 6
+    assert len(logged()) == 4
     with pytest.raises(KoptError, match="not both"):
         compare(other, SGD, resume=True, fresh=True)
 
@@ -59,9 +59,9 @@ class Mine(keras.optimizers.SGD):
 def test_only_the_unproven_contender_starts_afresh(folder):
     problem = tiny(callbacks=lambda: [keras.callbacks.Callback()])
     compare(problem, [SGD, Mine(0.1)], **QUICK)
-    with pytest.warns(UserWarning, match="3 earlier runs.*Mine"):
+    with pytest.warns(UserWarning, match="2 earlier runs.*Mine"):
         compare(problem, [SGD, Mine(0.1)], **QUICK)
-    assert [run.data.params["contender"] for run in logged()].count(SGD) == 3 == len(logged()) - 6
+    assert [run.data.params["contender"] for run in logged()].count(SGD) == 2 == len(logged()) - 4
 
 
 MINE = """
@@ -99,4 +99,4 @@ def test_ctrl_c_prints_the_command_that_resumes(folder):
     assert "with --resume" in strict_json(output)["caveats"][0]
     _, *again = shlex.split(errors.rpartition("To carry on, run: ")[2])
     assert again[-2:] == ["--json", "--resume"] and "reused" in kopt(*again).stderr
-    assert len(logged(condition="attributes.status = 'FINISHED'")) == 41
+    assert len(logged(condition="attributes.status = 'FINISHED'")) == 40

@@ -65,6 +65,8 @@ def test_what_is_logged(folder):
         "updates",
         "train_seconds",
         "compile_seconds",
+        "other_seconds",
+        "batches",
         "state_bytes",
     }
     starts = collections.defaultdict(set)
@@ -133,7 +135,7 @@ def test_where_kopt_cannot_tell_it_reuses_nothing(folder):
     compare(problem, "sgd(learning_rate=0.1)", **QUICK)
     with pytest.warns(UserWarning, match="starts afresh.*in_python"):
         compare(problem, "sgd(learning_rate=0.1)", **QUICK)
-    assert len(logged()) == 6
+    assert len(logged()) == 4
 
 
 @pytest.mark.slow
@@ -148,7 +150,7 @@ def test_a_shuffled_stream_resumes_until_its_contents_change(folder):
         x[0, 0] += change
         result = compare(problem, "sgd(learning_rate=0.1)", **QUICK)
         totals.append(len(logged()))
-    assert totals == [3, 3, 6] and result.to_json()["leaderboard"][0]["test_loss"] is None
+    assert totals == [2, 2, 4] and result.to_json()["leaderboard"][0]["test_loss"] is None
 
 
 class Faulty(kopt.Optimizer):
@@ -172,7 +174,7 @@ def test_a_deleted_experiment_and_a_name_with_quotes(folder):
     compare(tiny(name=name), "sgd(learning_rate=0.1)", **QUICK)
     client().delete_experiment(client().get_experiment_by_name(f"kopt/{name}").experiment_id)
     compare(tiny(name=name), "sgd(learning_rate=0.1)", **QUICK)
-    assert len(logged(name)) == 3 and rebuilt().study.problem == name
+    assert len(logged(name)) == 2 and rebuilt().study.problem == name
 
 
 def test_an_old_file_store_is_explained(tmp_path):

@@ -34,6 +34,6 @@ def test_a_study_runs_and_resumes(folder, backend, runner):
     environment = os.environ | {"KERAS_BACKEND": backend, "PYTHONPATH": str(folder / "site")}
     command = "compare", "mine.py:problem", "-osgd(learning_rate=0.1)", "--seeds=2", "--json"
     first, again = (kopt(*command, "--epochs=3", env=environment) for _ in range(2))
-    assert "6 runs, 6 reused" in again.stderr and "Warning" not in first.stderr
+    assert "4 runs, 4 reused" in again.stderr and "Warning" not in first.stderr
     rows = [losses(strict_json(x.stdout)["leaderboard"]) for x in (first, again)]
     assert rows[0] == rows[1] and {run.data.tags["runner"] for run in logged("mine")} == {runner}

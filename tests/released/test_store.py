@@ -41,6 +41,10 @@ def test_format_1_reports_the_same_measurements(release):
 @pytest.mark.parametrize(("problem", "file"), [("diabetes", "leaderboard"), ("houses", "houses")])
 def test_it_reports_the_same(release, problem, file):
     then, now = json.loads((release / f"{file}.json").read_text()), run("report", problem, "--json")
+    # Costs have been added since: to each row, and as sentences of the verdict.
+    for ours, theirs in zip(now["leaderboard"], then.pop("leaderboard"), strict=True):
+        assert ours.items() >= theirs.items()
+    assert all(sentence in now["verdict"] for sentence in then.pop("verdict").split(". "))
     assert {key: now[key] for key in then} == then | {"report": now["report"]}
     assert "Leaderboard" in (release / now["report"]).read_text()
 

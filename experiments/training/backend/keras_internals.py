@@ -16,10 +16,6 @@ def copy_exclusions(source: Optimizer, target: Optimizer) -> None:
     )
 
 
-def variable_key(optimizer: Optimizer, variable: Variable) -> Any:
-    return optimizer._var_key(variable)
-
-
 def metric_directions(model: keras.Model) -> dict[keras.Metric, bool | None]:
     """For each of a model's metrics, whether higher is better, if Keras knows."""
     metrics = [inner for x in model.metrics for inner in getattr(x, "metrics", None) or [x]]

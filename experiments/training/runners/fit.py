@@ -159,12 +159,12 @@ class FitRunner(Runner):
             x, y, batch_size=batch_size, sample_weight=weights, verbose=0, **options
         )
 
-    def _batch_logs(self, data: Any, batch_size: int | None) -> list[Row]:
+    def _batch_logs(self, data: Any, batch_size: int | None, **options: Any) -> list[Row]:
         """What the step reports for each batch, where `evaluate` may return the metrics."""
         rows: dict[int, Row] = {}
         listener = keras.callbacks.LambdaCallback()
         listener.on_test_batch_end = lambda batch, logs=None: rows.update({batch: numbers(logs)})
-        self._evaluate(data, batch_size, callbacks=[listener])
+        self._evaluate(data, batch_size, callbacks=[listener], **options)
         return [rows[batch] for batch in sorted(rows)]
 
     def _batch_size(self, split: Arrays, wanted: int) -> int:
@@ -186,11 +186,12 @@ class FitRunner(Runner):
     def evaluate(self, split: Split, batch_size: int) -> Row:
         if not self._tracks_loss:
             return self._mean_over_batches(split, batch_size)
-        return numbers(self._evaluate(*self._for_evaluation(split, batch_size), return_dict=True))
+        data, size = self._for_evaluation(split, batch_size)
+        return numbers(self._evaluate(data, size, return_dict=True, **_limit(split)))
 
     def _mean_over_batches(self, split: Split, batch_size: int) -> Row:
         """For a step that reports each batch's own loss, of which `evaluate` takes no mean."""
-        rows = self._batch_logs(*self._for_evaluation(split, batch_size))
+        rows = self._batch_logs(*self._for_evaluation(split, batch_size), **_limit(split))
         if isinstance(split, Stream):
             sizes = split.batch_lengths
         else:
@@ -216,7 +217,9 @@ class FitRunner(Runner):
             arguments = {"x": dataset, "class_weight": split.class_weight}
             if is_tf_data(dataset):
                 # With a seed, TensorFlow would draw the same noise for each new iterator.
-                arguments |= {"x": dataset.repeat(), "steps_per_epoch": program.batches}
+                arguments["x"] = dataset.repeat()
+            if is_tf_data(dataset) or split.is_cut:
+                arguments["steps_per_epoch"] = program.batches
         else:
             arguments["x"] = Batches(split, program.batch_length, np.arange(split.examples))
             callbacks.insert(0, Shuffler(arguments["x"], split.epochs(seed)))
@@ -226,6 +229,12 @@ class FitRunner(Runner):
         if program.steps % program.batches:
             callbacks.append(StopAfter(program.steps))
         program.fit(**arguments, epochs=len(program.epoch_lengths), callbacks=callbacks)
+
+
+def _limit(split: Split) -> dict[str, int]:
+    """What keeps `evaluate` to the first epoch of a stream that may be endless."""
+    is_cut = isinstance(split, Stream) and split.is_cut
+    return {"steps": split.batch_count("stream")} if is_cut else {}
 
 
 def _as_array(x: Any) -> Any:

@@ -36,27 +36,31 @@ def _groups(model: keras.Model, *optimizers: Any) -> State:
     return [model.trainable_variables, model.non_trainable_variables, *own, model.metrics_variables]
 
 
-def _one_pass(step: Step, state: State, data: Any, order: Any, size: int) -> tuple[State, Any]:
-    """Whole batches of the rows in `order`, then the short one.
+def _one_pass(
+    step: Step, state: State, data: Any, order: Any, size: int, length: Any
+) -> tuple[State, Any]:
+    """The first `length` batches of the rows in `order`: whole ones, and then the short one.
 
     Returns the state, and the mean and the last of the losses that the steps report.
     """
 
-    def run(carry: tuple[State, Any], rows: Any) -> tuple[tuple[State, Any], None]:
-        before, tally = carry
+    def run(rows: Any, carry: tuple[State, Any]) -> tuple[State, Any]:
+        before, (total, examples, _) = carry
         logs, after = step(tuple(before), as_fit_gives(jax.tree.map(lambda x: x[rows], data)))
         check_reports_loss(logs)
         loss = jnp.mean(logs["loss"]).astype("float32")
         after = jax.tree.map(lambda x, old: jnp.asarray(x, old.dtype), [*map(list, after)], before)
-        return (after, jnp.stack([tally[0] + loss * len(rows), loss])), None
+        return after, jnp.stack([total + loss * len(rows), examples + len(rows), loss])
 
-    whole, carry = len(order) // size * size, (state, jnp.zeros(2, "float32"))
-    if whole:
-        carry, _ = jax.lax.scan(run, carry, order[:whole].reshape(-1, size))
-    if whole < len(order):
-        carry, _ = run(carry, order[whole:])
-    state, (total, last) = carry
-    return state, (total / len(order), last)
+    count, carry = len(order) // size, (state, jnp.zeros(3, "float32"))
+    batches, rest = order[: count * size].reshape(count, size), order[count * size :]
+    if count:
+        whole = jnp.minimum(length, count)
+        carry = jax.lax.fori_loop(0, whole, lambda i, carry: run(batches[i], carry), carry)
+    if len(rest):
+        carry = jax.lax.cond(length > count, functools.partial(run, rest), lambda x: x, carry)
+    state, (total, examples, last) = carry
+    return state, (total / examples, last)
 
 
 def _scope(groups: State, state: State) -> keras.StatelessScope:
@@ -131,11 +135,13 @@ class JaxProgram(EpochProgram):
                 jnp.broadcast_to(x, s).copy() for x, s in zip(first, shapes, strict=True)
             ]
         )
-        self._pass.compile(on_device(self.split), next(self.split.epochs(0)))
+        self._pass.compile(on_device(self.split), next(self.split.epochs(0)), self.batches)
 
-    def _epoch(self, state: State, data: Any, order: Any) -> tuple[State, dict[str, Any]]:
+    def _epoch(
+        self, state: State, data: Any, order: Any, length: Any
+    ) -> tuple[State, dict[str, Any]]:
         step = self.probe.around(self.model.train_step)
-        after, losses = _one_pass(step, state, data, order, self.batch_length)
+        after, losses = _one_pass(step, state, data, order, self.batch_length, length)
         with _scope(self._groups, after):
             measured = self.measurements(state[0], self.probe.norm.value)
             return after, after_pass(self.model, *losses) | measured
@@ -148,8 +154,8 @@ class JaxProgram(EpochProgram):
     def swap_weights(self, averaged: bool) -> None:
         self._swaps[averaged]()
 
-    def _train(self, batches: Any) -> Row:
-        return self._pass(on_device(self.split), batches)
+    def _train(self, batches: Any, length: int) -> Row:
+        return self._pass(on_device(self.split), batches, length)
 
     def _reset(self) -> None:
         variables = self.optimizer.variables
@@ -203,7 +209,7 @@ class JaxRunner(EpochRunner):
 
     def _evaluation(self, size: int, state: State, data: Any) -> tuple[State, dict[str, Any]]:
         order = jnp.arange(len(jax.tree.leaves(data)[0]))
-        state, losses = _one_pass(self.model.test_step, [*state], data, order, size)
+        state, losses = _one_pass(self.model.test_step, [*state], data, order, size, len(order))
         with _scope(self._groups, state):
             return state, after_pass(self.model, *losses)
 

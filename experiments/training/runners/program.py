@@ -1,6 +1,6 @@
 """A contender's optimizer and the training step compiled for it, which serve many trials."""
 
-import itertools
+import copy
 import math
 import time
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from kopt.optimizer import Optimizer
 from ...contenders import groups, schedules
 from ...contenders.contender import Contender
 from ...contenders.specs import settings_of
-from ...records import RATE, Trial
+from ...records import RATE, WARMUP, Trial
 from .. import probes
 from ..backend import operations
 from ..shared_model import SharedModel
@@ -30,16 +30,21 @@ _MEASURED = "kopt/"
 
 
 class _VariableSchedule(LearningRateSchedule):
-    """A schedule whose peak and length are a variable, so that new ones need no compiling."""
+    """A schedule whose peak, length and warm-up are a variable, so new ones need no compiling."""
 
-    peak_and_length: keras.Variable
+    numbers: keras.Variable
 
     def __init__(self, name: str) -> None:
         self._shape = schedules.build(name, 1.0)
 
     def __call__(self, step: Any) -> Any:
-        peak, updates = ops.unstack(storage.read(self.peak_and_length))
-        return peak * self._shape.at(step, updates)
+        shape = copy.copy(self._shape)
+        peak, updates, shape.warmup = ops.unstack(storage.read(self.numbers))
+        return peak * shape.at(step, updates)
+
+    def set(self, peak: float, updates: int, warmup: float | None) -> None:
+        warmup = self._shape.warmup if warmup is None else warmup
+        self.numbers.assign(np.array([peak, updates, warmup], "float32"))
 
     def get_config(self) -> dict[str, Any]:
         return {}
@@ -85,21 +90,25 @@ class Program:
         if self.shared.purpose != "trials" or contender.schedule == "constant":
             return contender.optimizer(trial.tuned, self.steps)
         self._schedule = _VariableSchedule(contender.schedule)
-        optimizer = contender.spec.make({**trial.tuned, RATE: self._schedule})
-        self._schedule.peak_and_length = optimizer.add_variable(
-            (2,), "ones", "float32", name="schedule"
-        )
+        optimizer = contender.spec.make(contender.arguments(trial.tuned) | {RATE: self._schedule})
+        self._schedule.numbers = optimizer.add_variable((3,), "ones", "float32", name="schedule")
         return optimizer
 
     def reuse_for(self, contender: Contender, trial: Trial) -> bool:
         """Take this trial's settings. False if they would need compiling anew."""
-        shapes = {(x.batch_size, x.schedule, x.epochs) for x in (contender, self.contender)}
+        shapes = {
+            (x.batch_size, x.schedule, x.epochs, x.length) for x in (contender, self.contender)
+        }
         wanted = contender.hyperparameters(trial.tuned)
         if len(shapes) > 1 or not (contender.spec.takes_rate or wanted == self.hyperparameters):
             return False
         # A callback may have changed them since the last trial began.
         present = settings_of(self.inner) if self.shared.problem.callbacks else self.hyperparameters
-        changed = {name for name, x in wanted.items() if name != RATE and x != present[name]}
+        changed = {
+            name
+            for name, x in contender.arguments(wanted).items()
+            if name != RATE and x != present[name]
+        }
         if changed and not contender.spec.is_kopts:
             return False
         try:
@@ -125,7 +134,8 @@ class Program:
     def begin(self, trial: Trial) -> None:
         """Start afresh, on this trial's training data."""
         self.seed, self.split = trial.seed, self.shared.problem.splits(trial.seed).train
-        self.seconds, self.steps = 0.0, trial.steps or self.contender.epochs * self.batches
+        own = self.contender.length or self.contender.epochs * self.batches
+        self.seconds, self.steps = 0.0, trial.steps or own
         while self._freed:
             variable = self._freed.pop()
             operations.resize(variable, tuple(variable.shape))
@@ -144,9 +154,8 @@ class Program:
             part.rate.fit_to(0, self.steps)
         if self._schedule:
             updates = self.contender.updates(self.hyperparameters, self.steps)
-            self._schedule.peak_and_length.assign(
-                np.array([self.hyperparameters[RATE], updates], "float32")
-            )
+            warmup = None if self.contender.warmup is None else self.hyperparameters.get(WARMUP)
+            self._schedule.set(self.hyperparameters[RATE], updates, warmup)
         elif self.contender.spec.takes_rate and self.contender.schedule == "constant":
             self.inner.learning_rate = self.hyperparameters[RATE]
 
@@ -216,18 +225,17 @@ class EpochProgram(Program):
     def finish(self) -> None:
         self.optimizer.finalize_variable_values(self.model.trainable_variables)
 
-    def _train(self, batches: Any) -> Row:
-        """On a stream's batches, or on the rows in this order. Returns all that it measured."""
+    def _train(self, batches: Any, length: int) -> Row:
+        """On the first `length` of a stream's batches, or of those of the rows in this order.
+
+        Returns all that it measured.
+        """
         raise NotImplementedError
 
     def train_epoch(self, epochs: Iterator[Any], length: int) -> Row:
         """On the first `length` batches of the next of the split's epochs. Returns Keras's logs."""
-        start, batches = time.perf_counter(), next(epochs)
-        if isinstance(batches, np.ndarray):
-            batches = batches[: length * self.batch_length]
-        elif length < self.batches:
-            batches = itertools.islice(batches, length)
-        logs = self._train(batches)
+        start = time.perf_counter()
+        logs = self._train(next(epochs), length)
         self.seconds += time.perf_counter() - start
         names = [name for name in logs if name.startswith(_MEASURED)]
         self.measured = {name.removeprefix(_MEASURED): logs.pop(name) for name in names}

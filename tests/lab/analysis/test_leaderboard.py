@@ -38,7 +38,7 @@ def test_ranking_uses_validation_loss_and_counts_divergence_against():
 def test_too_few_seeds_an_edge_and_no_survivor_are_said():
     found = comparison({"a": [1.0], "b": [4.0]}, tuning=[(0.01, 2.0), (0.1, 1.0)])
     assert found.rows[1]["verdict"] == "undecided"
-    assert "1 replicate can't tell a from b" in found.verdict
+    assert "one run each, and not confirmed" in found.verdict
     assert "a: the best rate is the highest" in found.caveats[0]
     with pytest.raises(KoptError, match="no best optimizer"):
         comparison({"a": [math.inf]}).best_optimizer()

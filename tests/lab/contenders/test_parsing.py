@@ -17,10 +17,9 @@ import kopt
 
 
 def space(optimizer, trials=12, **users):
-    (sampler,) = planning.samplers_for(
-        line_up(tiny(), optimizer, None, "constant", 1), trials, users
-    ).values()
-    return sampler.space
+    (contender,) = line_up(tiny(), optimizer, None, "constant", 1)
+    question = planning.Question(optimizer, None, None, trials=trials, space=users)
+    return planning.sampler_for(contender, question).space
 
 
 def test_keras_has_its_twins_ranges_and_what_was_given_is_not_tuned():

@@ -12,10 +12,14 @@ from support.lab import X, Y, regressor, tiny
 import kopt
 
 
+def space_of(contender):
+    return planning.sampler_for(contender, planning.Question(None, None, None, trials=25)).space
+
+
 def assert_like_pasted(problem, optimizers, tuned=None, names=None, epochs=4):
     """Each contender's code, in the user's own `fit`, gives the score of its trial."""
-    question = planning.Question(optimizers, epochs, "full", None)
-    trainer, contenders = planning.prepare(problem, question, "trials")
+    question = planning.Question(optimizers, "full", None)
+    trainer, contenders = planning.prepare(problem.lasting(epochs, None), question, "trials")
     train, validation, *_ = problem.splits(1)
     scores = []
     for contender in contenders:
@@ -89,9 +93,7 @@ def split_rates(learning_rate):
 def test_a_function_is_tuned_through_its_rate_and_scheduled_if_it_passes_that_on():
     contenders, _ = assert_like_pasted(tiny(), [plain, split_rates], {"learning_rate": 0.03})
     assert [x.schedule for x in contenders] == ["warmup-cosine", "constant"]
-    assert [set(x.space) for x in planning.samplers_for(contenders, 25, {}).values()] == [
-        {"learning_rate"}
-    ] * 2
+    assert [set(space_of(x)) for x in contenders] == [{"learning_rate"}] * 2
 
 
 @pytest.mark.slow
@@ -101,7 +103,7 @@ def test_a_multi_optimizer_and_a_function_without_a_rate_run_as_they_are():
 
     contenders, _ = assert_like_pasted(tiny(), [split_rates(0.02), fixed], names={"fixed": fixed})
     assert contenders[0].name.startswith("multi(adam(learning_rate=0.02), .*bias: keras.SGD(")
-    assert not any(x.space for x in planning.samplers_for(contenders, 25, {}).values())
+    assert not any(map(space_of, contenders))
 
 
 SAME = kopt.SGD()

@@ -2,7 +2,7 @@ import datetime
 
 import pytest
 from kopt.experiments import KoptError
-from kopt.experiments.execution.budget import seconds_of
+from kopt.experiments.execution.budget import Budget, seconds_of
 
 
 @pytest.mark.parametrize(
@@ -18,3 +18,10 @@ def test_ways_to_write_a_time(budget):
 def test_anything_else_is_explained(budget):
     with pytest.raises(KoptError, match="such as 90s, 5m"):
         seconds_of(budget)
+
+
+def test_a_budget_in_fits_sets_no_time():
+    assert [Budget(x).fits for x in ("10 fits", "1 fit", " 2.5 FITS")] == [10, 1, 2.5]
+    assert Budget("10 fits").seconds == Budget("5m").fits == float("inf")
+    with pytest.raises(KoptError, match="at least 1 fit"):
+        Budget("0.5 fits")

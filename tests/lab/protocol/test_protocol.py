@@ -93,14 +93,33 @@ def test_users_give_their_own_space():
         assert all(low <= point[name] <= high for name, (low, high) in users.items())
 
 
-def test_every_contender_gets_a_look_before_any_gets_another():
-    worker = FormulaWorker(bowls())
-    carry_out(protocol("abc"), [worker])
-    assert "".join(name for name, _ in worker.trained[:39]) == "abc" * 13
-    assert collections.Counter(x.phase for _, x in worker.trained if x.seed == 0) == {
-        "default": 3,
-        "tune": 36,
-    }
+def test_the_favourites_rates_are_found_before_the_others_get_a_run():
+    worker = FormulaWorker(bowls(best_rates={"b": 1e-3}))
+    carry_out(protocol("abcde"), [worker])
+    before = worker.trained[: [name for name, _ in worker.trained].index("d")]
+    rates = {(name, trial.tuned.get("learning_rate")) for name, trial in before}
+    assert {("a", 0.00422), ("b", 0.00133)} <= rates and len(before) < 18
+    screened = collections.Counter((k, repr(x.tuned)) for k, x in worker.trained if x.seed == 0)
+    assert set(screened.values()) == {1} and sum(k == "e" for k, _ in screened) == 13
+
+
+def test_no_rate_is_screened_above_two_that_collapsed():
+    def loss(name, trial):
+        return (
+            9.0
+            if trial.tuned.get("learning_rate", 0) > 1e-3
+            else bowls(None, {"d": 5e-4})(name, trial)
+        )
+
+    worker = FormulaWorker(loss)
+    carry_out(protocol("abcd"), [worker])
+    screened = [
+        x.tuned.get("learning_rate", 0) for k, x in worker.trained if (k, x.seed) == ("d", 0)
+    ]
+    assert (
+        sum(rate > 1e-3 for rate in screened) <= 4
+        and sum(0 < rate < 1e-3 for rate in screened) == 4
+    )
 
 
 def test_clear_losers_stop_early_and_close_ones_go_on():
@@ -176,7 +195,7 @@ def test_another_metric_decides_tuning_and_ranking():
         ),
         (1.02, 0, "Keep mine: it is within 3% of the best, a at 0.00422. b is as good."),
         (0.5, 0, "Keep mine: it has the lowest validation loss"),
-        (1.1, 0.3, "Keep mine: nothing is shown to beat it, though"),
+        (1.1, 0.3, "against mine. 32 replicates don't confirm that."),
         (math.inf, 0, ", and mine diverged."),
     ],
 )
@@ -184,6 +203,8 @@ def test_the_verdict_leads_with_what_the_user_gains(height, noise, verdict):
     loss = bowls({"mine": height, "b": 1.01}, {"mine": 1e-3}, noise)
     found = compared(protocol(["mine", "a", "b"], current="mine"), loss)
     assert verdict in found.verdict
+    keeps = found.verdict.startswith("Keep")
+    assert keeps == (found.advised is found.users) == (found.paste_line is None)
     assert height == math.inf or found.current["replicates"] == found.rows[0]["replicates"]
 
 
@@ -195,7 +216,7 @@ def test_a_study_that_is_cut_anywhere_compares_like_with_like():
         found = compared(racing, None, in_order[:count], finished=False)
         assert found.verdict.startswith("Unfinished" if count else "No contender has a result")
         assert "same command carries on" in found.caveats[0] and not found.errors
-        assert count < 6 or found.best.entry.name == "b"
+        assert count < 3 or found.best.entry.name == "b"
 
 
 def test_an_error_ends_one_contender_only():
@@ -232,7 +253,7 @@ def test_only_what_storage_lacks_is_trained():
 
 
 class Overtaking(FormulaWorker):
-    """Its first trial ends only after the other worker has run five."""
+    """Its first replicate ends only after the other worker has run five more trials."""
 
     def __init__(self, loss, other):
         super().__init__(loss)
@@ -240,12 +261,12 @@ class Overtaking(FormulaWorker):
 
     def submit(self, contender, trial):
         done = super().submit(contender, trial)
-        if len(self.trained) > 1:
+        if sum(x.seed > 0 for _, x in self.trained) != 1:
             return done
         late = Future()
 
         def finish():
-            while len(self.other.trained) < 5:
+            while sum(x.seed > 0 for _, x in self.other.trained) < 5:
                 time.sleep(0.001)
             late.set_result(done.result())
 
@@ -257,7 +278,7 @@ def test_a_worker_may_run_ahead_but_runs_are_stored_wave_by_wave():
     fast, storage, expected = FormulaWorker(bowls()), MemoryStorage(), MemoryStorage()
     carry_out(protocol("ab"), [Overtaking(bowls(), fast), fast], storage)
     carry_out(protocol("ab"), [FormulaWorker(bowls())], expected)
-    stored = [[run.trial for run in x.runs.values()][:26] for x in (storage, expected)]
+    stored = [[run.trial.seed for run in x.runs.values()] for x in (storage, expected)]
     assert stored[0] == stored[1]
 
 

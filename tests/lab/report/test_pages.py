@@ -90,7 +90,9 @@ def test_a_report_leads_with_the_verdict_and_its_charts_can_be_explored(page, tm
     assert lines_of(plot)[0]["y"] == pytest.approx(standing.curves("train_loss").mean(0), rel=1e-4)
 
 
-@pytest.mark.parametrize(("media", "width"), [("screen", 390), ("screen", 830), ("print", 700)])
+@pytest.mark.parametrize(
+    ("media", "width"), [("screen", 390), ("screen", 830), ("screen", 950), ("print", 700)]
+)
 def test_nothing_is_cut_off(page, tmp_path, media, width):
     if media == "screen":
         page.set_viewport_size({"width": width, "height": 800})

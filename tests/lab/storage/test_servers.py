@@ -63,7 +63,7 @@ print(Client(sys.argv[1]).experiment("tiny"))
     assert [racer.communicate()[0] for racer in racers] == ["1\n", "1\n"]
     for _ in range(2):
         compare(tiny(), "sgd(learning_rate=0.1)", tracking_uri=postgresql, **QUICK)
-        assert len(logged(uri=postgresql)) == 3
+        assert len(logged(uri=postgresql)) == 2
 
 
 def test_advice_about_passwords_is_for_those_that_need_it():
@@ -105,4 +105,4 @@ def test_a_study_waits_for_a_busy_server(folder):
     port = server.free_port()
     with server.reach(f"sqlite:///{folder}/mlflow.db", port), rate_limited(port, 25) as address:
         assert compare(tiny(), "sgd(learning_rate=0.1)", tracking_uri=address, **QUICK).finished
-    assert [run.info.status for run in logged()] == ["FINISHED"] * 3
+    assert [run.info.status for run in logged()] == ["FINISHED"] * 2

@@ -61,7 +61,7 @@ def custom():
 def identity(build=regressor, train=(X, Y), runner=COMPILED, epochs=3, **options):
     if runner == "fit":
         options.setdefault("callbacks", lambda: [callbacks.Callback()])
-    return fingerprints.of_problem(Trainer(Problem(build, train, **options)), epochs)
+    return fingerprints.of_problem(Trainer(Problem(build, train, epochs=epochs, **options)))
 
 
 def assert_never_confused(identities):
@@ -157,7 +157,7 @@ def test_the_numbers_that_keras_gives_to_names_do_not_count():
 def test_a_tables_target_counts_in_its_own_units():
     def of_table(factor):
         frame = pd.DataFrame(X).assign(y=factor * Y[:, 0])
-        return fingerprints.of_problem(Trainer(loading.load(frame, target="y")), 2)
+        return fingerprints.of_problem(Trainer(loading.load(frame, target="y")))
 
     # A power of two leaves the standardized target exactly as it was.
     plain, scaled = of_table(1), of_table(1024)
@@ -272,7 +272,7 @@ for _ in range(int(sys.argv[1])):
     keras.layers.Dense(1), keras.metrics.AUC(), keras.optimizers.Adam(), keras.Input((1,))
 trainer = Trainer(problems.load("breast-cancer"))
 contenders = line_up(trainer.problem, ["keras.Adam", "lookahead"], None, None, 2)
-print(fingerprints.of_problem(trainer, 2))
+print(fingerprints.of_problem(trainer))
 print([fingerprints.of_contender(trainer, x) for x in contenders])
 """
     shutil.copytree(ROOT / "kopt", tmp_path / "kopt")

@@ -101,7 +101,7 @@ def test_a_study_saves_its_winner_and_resumes_by_itself(folder, task, recwarn):
 def test_another_vocabulary_is_another_problem():
     def identity(*words):
         problem = Problem(lambda: classifier(True, words), (TEXTS, LABELS))
-        return fingerprints.of_problem(Trainer(problem), 1)
+        return fingerprints.of_problem(Trainer(problem))
 
     assert identity("good", "bad") != identity("bad", "good")
 

@@ -2,12 +2,12 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from kopt.backend.keras_internals import all_layers, keras_allows_xla
@@ -98,8 +98,7 @@ class TensorFlowProgram(EpochProgram):
         rows = None if self.shared.is_uneven else self.split.examples
         order, data = tf.TensorSpec([rows], "int32"), datasets.signature(self._sample, rows)
         self._epoch = loops.packed(epoch, order, tf.constant(0), data, xla=how == "xla")
-        batches = min(self.split.examples // self._size, int(how == "graph"))
-        self._train_whole(tf.range(self.split.examples), batches)
+        self._train_whole(tf.range(self.split.examples), int(how == "graph"))
 
     def _report(self, tally: Any, before: list[Any]) -> loops.Logs:
         measured = self.measurements(before, self.probe.latest())
@@ -113,8 +112,8 @@ class TensorFlowProgram(EpochProgram):
         before = copies(self.model.trainable_variables)
         return self._compiled_report(self._over_stream(batches), before)
 
-    def _train_whole(self, order: Any, whole_batches: int) -> Row:
-        return self._epoch(tf.constant(order), self._constant(whole_batches), on_device(self.split))
+    def _train_whole(self, order: Any, length: int) -> Row:
+        return self._epoch(tf.constant(order), self._constant(length), on_device(self.split))
 
     def reuse_for(self, contender: Contender, trial: Trial) -> bool:
         is_single_use = self._runs_once or _runs_once(contender, trial)
@@ -129,11 +128,9 @@ class TensorFlowProgram(EpochProgram):
     def first_rate(self) -> float:
         return float(self._first_rate())
 
-    def _train(self, batches: Any) -> Row:
-        if isinstance(self.split, Stream):
-            return self._train_step_by_step(batches)
-        if len(batches) < self.split.examples:
-            # Compiling for a last epoch that is cut short wouldn't pay.
-            rows = np.reshape(batches, (-1, self._size))
-            return self._train_step_by_step(map(self.split.rows, rows))
-        return self._train_whole(batches, self.split.examples // self._size)
+    def _train(self, batches: Any, length: int) -> Row:
+        if not isinstance(self.split, Stream):
+            return self._train_whole(batches, length)
+        return self._train_step_by_step(
+            itertools.islice(batches, length) if length < self.batches else batches
+        )

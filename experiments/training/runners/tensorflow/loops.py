@@ -32,8 +32,8 @@ def _add(tally: Any, batch_tally: Any) -> Any:
     return tally * [1.0, 1.0, 0.0] + batch_tally
 
 
-def over_arrays(step: Callable[[Any], Any], data: Any, order: Any, size: int, whole: Any) -> Any:
-    """In the graph: `whole` batches of the rows in `order`, then the short batch, if any."""
+def over_arrays(step: Callable[[Any], Any], data: Any, order: Any, size: int, limit: Any) -> Any:
+    """In the graph: up to `limit` batches of the rows in `order`, the last perhaps short."""
 
     def run(rows: Any, tally: Any) -> Any:
         batch = tf.nest.map_structure(lambda x: x if x is None else tf.gather(x, rows), data)
@@ -44,14 +44,15 @@ def over_arrays(step: Callable[[Any], Any], data: Any, order: Any, size: int, wh
     batches, rest = tf.reshape(order[: count * size], (count, size)), order[count * size :]
     if order.shape[0] is None or count:
         _, tally = tf.while_loop(
-            lambda i, _: i < whole,
+            lambda i, _: i < tf.minimum(limit, count),
             lambda i, tally: (i + 1, run(tf.gather(batches, i), tally)),
             (0, tally),
             parallel_iterations=1,
         )
-    if order.shape[0] is None:
-        return tf.cond(length % size > 0, lambda: run(rest, tally), lambda: tally)
-    return run(rest, tally) if length % size else tally
+    if order.shape[0] is not None and not length % size:
+        return tally
+    takes_rest = tf.logical_and(length % size > 0, limit > count)
+    return keras.ops.cond(takes_rest, lambda: run(rest, tally), lambda: tally)
 
 
 def over_stream(step: Callable[[Any], Any]) -> Callable[[Iterable[Any]], Any]:

@@ -87,7 +87,7 @@ class TensorFlowRunner(EpochRunner):
 
         def evaluate(data: Any) -> loops.Logs:
             length = rows or tf.shape(leaves(data)[0])[0]
-            return finish(loops.over_arrays(step, data, tf.range(length), size, length // size))
+            return finish(loops.over_arrays(step, data, tf.range(length), size, length))
 
         compiled = loops.packed(evaluate, datasets.signature(sample, rows))
         return lambda split: compiled(operations.on_device(split))
