@@ -36,3 +36,33 @@ def test_where_all_rivals_are_right_at_the_margin_few_studies_call_one_worse(ver
             tables[str(i)] = verdict.Table(1e-4, 0.1, 1e-3, rates, np.exp(logs), None)
         wronged.append(bool(verdict.racing(tables, rng).worse))
     assert np.mean(wronged) <= 0.05
+
+
+@pytest.fixture
+def regrets(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    replay = importlib.import_module("few_fits")
+
+    def of(way, fits, names=None):
+        files = (BENCHMARKS / "curves").glob("*.npz")
+        tables = [replay.Table(x) for x in files if names is None or x.stem in names]
+        return [replay.mean_regret(getattr(replay, way), x, fits, studies=6) for x in tables]
+
+    return of
+
+
+@pytest.mark.parametrize("fits", [5, 10])
+def test_a_few_fits_have_under_half_of_hyperbands_regret(regrets, fits):
+    assert np.mean(regrets("scouting", fits)) < np.mean(regrets("hyperband", fits)) / 2
+
+
+@pytest.mark.parametrize(("fits", "most"), [(5, 0.02), (10, 0.015)])
+@pytest.mark.parametrize(
+    "names",
+    [
+        pytest.param(("cnn", "finetune", "language"), id="designed on"),
+        pytest.param(None, id="all", marks=pytest.mark.xfail(strict=True, reason="see results.md")),
+    ],
+)
+def test_a_few_fits_come_near_the_best(regrets, names, fits, most):
+    assert np.mean(regrets("scouting", fits, names)) <= most
