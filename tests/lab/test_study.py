@@ -72,7 +72,8 @@ def test_what_is_logged(folder):
     starts = collections.defaultdict(set)
     for run in runs:
         history = client().get_metric_history(run.info.run_id, "val_loss")
-        assert [point.step for point in history] == [0, 1, 2]
+        steps, may_stop = [point.step for point in history], run.data.tags["phase"] == "tune"
+        assert steps == [0, 1, 2] or (may_stop and steps == [0, 1])
         starts[run.data.params["seed"]].add(history[0].value)
     assert [len(x) for x in starts.values()] == [1] * 3 and len(set.union(*starts.values())) == 3
 

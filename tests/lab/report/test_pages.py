@@ -91,7 +91,7 @@ def test_a_report_leads_with_the_verdict_and_its_charts_can_be_explored(page, tm
 
 
 @pytest.mark.parametrize(
-    ("media", "width"), [("screen", 390), ("screen", 830), ("screen", 950), ("print", 700)]
+    ("media", "width"), [("screen", 390), ("screen", 950), ("screen", 1140), ("print", 700)]
 )
 def test_nothing_is_cut_off(page, tmp_path, media, width):
     if media == "screen":
