@@ -15,7 +15,7 @@ from kopt.algorithms.adam import Adam as _Adam
 from kopt.algorithms.adamw import AdamW as _AdamW
 from kopt.algorithms.adamax import Adamax as _Adamax
 from kopt.algorithms.adan import Adan as _Adan
-from kopt.integration.callbacks import AveragedWeights as AveragedWeights
+from kopt.integration.averaging import AveragedWeights as AveragedWeights
 from kopt.algorithms.debiased_momentum import DebiasedMomentum as _DebiasedMomentum
 from kopt.algorithms.ftrl import Ftrl as _Ftrl
 from kopt.settings.groups import Group as Group
@@ -44,7 +44,7 @@ from kopt.rules.fields import flag as flag
 from kopt.rules.fields import number as number
 from kopt.rules.fields import patterns as patterns
 from kopt.rules.fields import precision as precision
-from kopt.integration.callbacks import refresh_batch_norm as refresh_batch_norm
+from kopt.model.norms import refresh_batch_norm as refresh_batch_norm
 from kopt import rules as rules
 from kopt import schedules as schedules
 from kopt.model.roles import set_role as set_role
@@ -105,6 +105,7 @@ class _CommonSettings:
     weight_decay: float | None
     groups: Sequence[Group]
     layer_decay: float | None
+    layer_decay_blocks: Sequence[str | int]
     state_dtype: str | None
     skip_nonfinite: bool
     clipnorm: float | None
@@ -135,9 +136,11 @@ class Adadelta(_Adadelta, _CommonSettings):
         exclude_from_weight_decay: Patterns for the variables or layers that don't decay,
             such as `["bias", "gamma"]`.
         groups: Each `kopt.Group` gives other hyperparameters to the variables that it
-            names.
-        layer_decay: Multiply the rate by this once for each layer between a variable and
+            selects.
+        layer_decay: Multiply the rate by this once for each block between a variable and
             the model's outputs.
+        layer_decay_blocks: Regular expressions that name the blocks, where kopt can't tell
+            them. The variables whose paths have the same match are one block.
         state_dtype: "bfloat16" halves the state of large tensors, and "int8" quarters it.
         skip_nonfinite: Whether to skip a step whose gradient has a NaN or an infinity.
             `skipped_steps` counts them.
@@ -166,6 +169,7 @@ class Adadelta(_Adadelta, _CommonSettings):
         exclude_from_weight_decay: str | Sequence[str | int] | None = (),
         groups: Group | Sequence[Group | dict[str, Any]] | None = (),
         layer_decay: float | None = None,
+        layer_decay_blocks: str | Sequence[str | int] | None = (),
         state_dtype: str | None = "float32",
         skip_nonfinite: bool = False,
         clipnorm: float | None = None,
@@ -203,9 +207,11 @@ class Adafactor(_Adafactor, _CommonSettings):
         exclude_from_weight_decay: Patterns for the variables or layers that don't decay,
             such as `["bias", "gamma"]`.
         groups: Each `kopt.Group` gives other hyperparameters to the variables that it
-            names.
-        layer_decay: Multiply the rate by this once for each layer between a variable and
+            selects.
+        layer_decay: Multiply the rate by this once for each block between a variable and
             the model's outputs.
+        layer_decay_blocks: Regular expressions that name the blocks, where kopt can't tell
+            them. The variables whose paths have the same match are one block.
         state_dtype: "bfloat16" halves the state of large tensors, and "int8" quarters it.
         skip_nonfinite: Whether to skip a step whose gradient has a NaN or an infinity.
             `skipped_steps` counts them.
@@ -238,6 +244,7 @@ class Adafactor(_Adafactor, _CommonSettings):
         exclude_from_weight_decay: str | Sequence[str | int] | None = (),
         groups: Group | Sequence[Group | dict[str, Any]] | None = (),
         layer_decay: float | None = None,
+        layer_decay_blocks: str | Sequence[str | int] | None = (),
         state_dtype: str | None = "float32",
         skip_nonfinite: bool = False,
         clipnorm: float | None = None,
@@ -269,9 +276,11 @@ class Adagrad(_Adagrad, _CommonSettings):
         exclude_from_weight_decay: Patterns for the variables or layers that don't decay,
             such as `["bias", "gamma"]`.
         groups: Each `kopt.Group` gives other hyperparameters to the variables that it
-            names.
-        layer_decay: Multiply the rate by this once for each layer between a variable and
+            selects.
+        layer_decay: Multiply the rate by this once for each block between a variable and
             the model's outputs.
+        layer_decay_blocks: Regular expressions that name the blocks, where kopt can't tell
+            them. The variables whose paths have the same match are one block.
         state_dtype: "bfloat16" halves the state of large tensors, and "int8" quarters it.
         skip_nonfinite: Whether to skip a step whose gradient has a NaN or an infinity.
             `skipped_steps` counts them.
@@ -301,6 +310,7 @@ class Adagrad(_Adagrad, _CommonSettings):
         exclude_from_weight_decay: str | Sequence[str | int] | None = (),
         groups: Group | Sequence[Group | dict[str, Any]] | None = (),
         layer_decay: float | None = None,
+        layer_decay_blocks: str | Sequence[str | int] | None = (),
         state_dtype: str | None = "float32",
         skip_nonfinite: bool = False,
         clipnorm: float | None = None,
@@ -338,9 +348,11 @@ class Ftrl(_Ftrl, _CommonSettings):
         exclude_from_weight_decay: Patterns for the variables or layers that don't decay,
             such as `["bias", "gamma"]`.
         groups: Each `kopt.Group` gives other hyperparameters to the variables that it
-            names.
-        layer_decay: Multiply the rate by this once for each layer between a variable and
+            selects.
+        layer_decay: Multiply the rate by this once for each block between a variable and
             the model's outputs.
+        layer_decay_blocks: Regular expressions that name the blocks, where kopt can't tell
+            them. The variables whose paths have the same match are one block.
         state_dtype: "bfloat16" halves the state of large tensors, and "int8" quarters it.
         skip_nonfinite: Whether to skip a step whose gradient has a NaN or an infinity.
             `skipped_steps` counts them.
@@ -373,6 +385,7 @@ class Ftrl(_Ftrl, _CommonSettings):
         exclude_from_weight_decay: str | Sequence[str | int] | None = (),
         groups: Group | Sequence[Group | dict[str, Any]] | None = (),
         layer_decay: float | None = None,
+        layer_decay_blocks: str | Sequence[str | int] | None = (),
         state_dtype: str | None = "float32",
         skip_nonfinite: bool = False,
         clipnorm: float | None = None,
@@ -409,9 +422,11 @@ class ADOPT(_ADOPT, _CommonSettings):
         exclude_from_weight_decay: Patterns for the variables or layers that don't decay,
             such as `["bias", "gamma"]`.
         groups: Each `kopt.Group` gives other hyperparameters to the variables that it
-            names.
-        layer_decay: Multiply the rate by this once for each layer between a variable and
+            selects.
+        layer_decay: Multiply the rate by this once for each block between a variable and
             the model's outputs.
+        layer_decay_blocks: Regular expressions that name the blocks, where kopt can't tell
+            them. The variables whose paths have the same match are one block.
         state_dtype: "bfloat16" halves the state of large tensors, and "int8" quarters it.
         skip_nonfinite: Whether to skip a step whose gradient has a NaN or an infinity.
             `skipped_steps` counts them.
@@ -442,6 +457,7 @@ class ADOPT(_ADOPT, _CommonSettings):
         exclude_from_weight_decay: str | Sequence[str | int] | None = (),
         groups: Group | Sequence[Group | dict[str, Any]] | None = (),
         layer_decay: float | None = None,
+        layer_decay_blocks: str | Sequence[str | int] | None = (),
         state_dtype: str | None = "float32",
         skip_nonfinite: bool = False,
         clipnorm: float | None = None,
@@ -479,9 +495,11 @@ class AdEMAMix(_AdEMAMix, _CommonSettings):
         exclude_from_weight_decay: Patterns for the variables or layers that don't decay,
             such as `["bias", "gamma"]`.
         groups: Each `kopt.Group` gives other hyperparameters to the variables that it
-            names.
-        layer_decay: Multiply the rate by this once for each layer between a variable and
+            selects.
+        layer_decay: Multiply the rate by this once for each block between a variable and
             the model's outputs.
+        layer_decay_blocks: Regular expressions that name the blocks, where kopt can't tell
+            them. The variables whose paths have the same match are one block.
         state_dtype: "bfloat16" halves the state of large tensors, and "int8" quarters it.
         skip_nonfinite: Whether to skip a step whose gradient has a NaN or an infinity.
             `skipped_steps` counts them.
@@ -515,6 +533,7 @@ class AdEMAMix(_AdEMAMix, _CommonSettings):
         exclude_from_weight_decay: str | Sequence[str | int] | None = (),
         groups: Group | Sequence[Group | dict[str, Any]] | None = (),
         layer_decay: float | None = None,
+        layer_decay_blocks: str | Sequence[str | int] | None = (),
         state_dtype: str | None = "float32",
         skip_nonfinite: bool = False,
         clipnorm: float | None = None,
@@ -547,9 +566,11 @@ class AdaBelief(_AdaBelief, _CommonSettings):
         exclude_from_weight_decay: Patterns for the variables or layers that don't decay,
             such as `["bias", "gamma"]`.
         groups: Each `kopt.Group` gives other hyperparameters to the variables that it
-            names.
-        layer_decay: Multiply the rate by this once for each layer between a variable and
+            selects.
+        layer_decay: Multiply the rate by this once for each block between a variable and
             the model's outputs.
+        layer_decay_blocks: Regular expressions that name the blocks, where kopt can't tell
+            them. The variables whose paths have the same match are one block.
         state_dtype: "bfloat16" halves the state of large tensors, and "int8" quarters it.
         skip_nonfinite: Whether to skip a step whose gradient has a NaN or an infinity.
             `skipped_steps` counts them.
@@ -580,6 +601,7 @@ class AdaBelief(_AdaBelief, _CommonSettings):
         exclude_from_weight_decay: str | Sequence[str | int] | None = (),
         groups: Group | Sequence[Group | dict[str, Any]] | None = (),
         layer_decay: float | None = None,
+        layer_decay_blocks: str | Sequence[str | int] | None = (),
         state_dtype: str | None = "float32",
         skip_nonfinite: bool = False,
         clipnorm: float | None = None,
@@ -618,9 +640,11 @@ class Adam(_Adam, _CommonSettings):
         exclude_from_weight_decay: Patterns for the variables or layers that don't decay,
             such as `["bias", "gamma"]`.
         groups: Each `kopt.Group` gives other hyperparameters to the variables that it
-            names.
-        layer_decay: Multiply the rate by this once for each layer between a variable and
+            selects.
+        layer_decay: Multiply the rate by this once for each block between a variable and
             the model's outputs.
+        layer_decay_blocks: Regular expressions that name the blocks, where kopt can't tell
+            them. The variables whose paths have the same match are one block.
         state_dtype: "bfloat16" halves the state of large tensors, and "int8" quarters it.
         skip_nonfinite: Whether to skip a step whose gradient has a NaN or an infinity.
             `skipped_steps` counts them.
@@ -654,6 +678,7 @@ class Adam(_Adam, _CommonSettings):
         exclude_from_weight_decay: str | Sequence[str | int] | None = (),
         groups: Group | Sequence[Group | dict[str, Any]] | None = (),
         layer_decay: float | None = None,
+        layer_decay_blocks: str | Sequence[str | int] | None = (),
         state_dtype: str | None = "float32",
         skip_nonfinite: bool = False,
         clipnorm: float | None = None,
@@ -686,9 +711,11 @@ class Adamax(_Adamax, _CommonSettings):
         exclude_from_weight_decay: Patterns for the variables or layers that don't decay,
             such as `["bias", "gamma"]`.
         groups: Each `kopt.Group` gives other hyperparameters to the variables that it
-            names.
-        layer_decay: Multiply the rate by this once for each layer between a variable and
+            selects.
+        layer_decay: Multiply the rate by this once for each block between a variable and
             the model's outputs.
+        layer_decay_blocks: Regular expressions that name the blocks, where kopt can't tell
+            them. The variables whose paths have the same match are one block.
         state_dtype: "bfloat16" halves the state of large tensors, and "int8" quarters it.
         skip_nonfinite: Whether to skip a step whose gradient has a NaN or an infinity.
             `skipped_steps` counts them.
@@ -719,6 +746,7 @@ class Adamax(_Adamax, _CommonSettings):
         exclude_from_weight_decay: str | Sequence[str | int] | None = (),
         groups: Group | Sequence[Group | dict[str, Any]] | None = (),
         layer_decay: float | None = None,
+        layer_decay_blocks: str | Sequence[str | int] | None = (),
         state_dtype: str | None = "float32",
         skip_nonfinite: bool = False,
         clipnorm: float | None = None,
@@ -754,9 +782,11 @@ class Adan(_Adan, _CommonSettings):
         exclude_from_weight_decay: Patterns for the variables or layers that don't decay,
             such as `["bias", "gamma"]`.
         groups: Each `kopt.Group` gives other hyperparameters to the variables that it
-            names.
-        layer_decay: Multiply the rate by this once for each layer between a variable and
+            selects.
+        layer_decay: Multiply the rate by this once for each block between a variable and
             the model's outputs.
+        layer_decay_blocks: Regular expressions that name the blocks, where kopt can't tell
+            them. The variables whose paths have the same match are one block.
         state_dtype: "bfloat16" halves the state of large tensors, and "int8" quarters it.
         skip_nonfinite: Whether to skip a step whose gradient has a NaN or an infinity.
             `skipped_steps` counts them.
@@ -788,6 +818,7 @@ class Adan(_Adan, _CommonSettings):
         exclude_from_weight_decay: str | Sequence[str | int] | None = (),
         groups: Group | Sequence[Group | dict[str, Any]] | None = (),
         layer_decay: float | None = None,
+        layer_decay_blocks: str | Sequence[str | int] | None = (),
         state_dtype: str | None = "float32",
         skip_nonfinite: bool = False,
         clipnorm: float | None = None,
@@ -818,9 +849,11 @@ class DebiasedMomentum(_DebiasedMomentum, _CommonSettings):
         exclude_from_weight_decay: Patterns for the variables or layers that don't decay,
             such as `["bias", "gamma"]`.
         groups: Each `kopt.Group` gives other hyperparameters to the variables that it
-            names.
-        layer_decay: Multiply the rate by this once for each layer between a variable and
+            selects.
+        layer_decay: Multiply the rate by this once for each block between a variable and
             the model's outputs.
+        layer_decay_blocks: Regular expressions that name the blocks, where kopt can't tell
+            them. The variables whose paths have the same match are one block.
         state_dtype: "bfloat16" halves the state of large tensors, and "int8" quarters it.
         skip_nonfinite: Whether to skip a step whose gradient has a NaN or an infinity.
             `skipped_steps` counts them.
@@ -849,6 +882,7 @@ class DebiasedMomentum(_DebiasedMomentum, _CommonSettings):
         exclude_from_weight_decay: str | Sequence[str | int] | None = (),
         groups: Group | Sequence[Group | dict[str, Any]] | None = (),
         layer_decay: float | None = None,
+        layer_decay_blocks: str | Sequence[str | int] | None = (),
         state_dtype: str | None = "float32",
         skip_nonfinite: bool = False,
         clipnorm: float | None = None,
@@ -883,9 +917,11 @@ class LARS(_LARS, _CommonSettings):
         exclude_from_weight_decay: Patterns for the variables or layers that don't decay,
             such as `["bias", "gamma"]`.
         groups: Each `kopt.Group` gives other hyperparameters to the variables that it
-            names.
-        layer_decay: Multiply the rate by this once for each layer between a variable and
+            selects.
+        layer_decay: Multiply the rate by this once for each block between a variable and
             the model's outputs.
+        layer_decay_blocks: Regular expressions that name the blocks, where kopt can't tell
+            them. The variables whose paths have the same match are one block.
         state_dtype: "bfloat16" halves the state of large tensors, and "int8" quarters it.
         skip_nonfinite: Whether to skip a step whose gradient has a NaN or an infinity.
             `skipped_steps` counts them.
@@ -917,6 +953,7 @@ class LARS(_LARS, _CommonSettings):
         exclude_from_weight_decay: str | Sequence[str | int] | None = (),
         groups: Group | Sequence[Group | dict[str, Any]] | None = (),
         layer_decay: float | None = None,
+        layer_decay_blocks: str | Sequence[str | int] | None = (),
         state_dtype: str | None = "float32",
         skip_nonfinite: bool = False,
         clipnorm: float | None = None,
@@ -950,9 +987,11 @@ class Lamb(_Lamb, _CommonSettings):
         exclude_from_weight_decay: Patterns for the variables or layers that don't decay,
             such as `["bias", "gamma"]`.
         groups: Each `kopt.Group` gives other hyperparameters to the variables that it
-            names.
-        layer_decay: Multiply the rate by this once for each layer between a variable and
+            selects.
+        layer_decay: Multiply the rate by this once for each block between a variable and
             the model's outputs.
+        layer_decay_blocks: Regular expressions that name the blocks, where kopt can't tell
+            them. The variables whose paths have the same match are one block.
         state_dtype: "bfloat16" halves the state of large tensors, and "int8" quarters it.
         skip_nonfinite: Whether to skip a step whose gradient has a NaN or an infinity.
             `skipped_steps` counts them.
@@ -983,6 +1022,7 @@ class Lamb(_Lamb, _CommonSettings):
         exclude_from_weight_decay: str | Sequence[str | int] | None = (),
         groups: Group | Sequence[Group | dict[str, Any]] | None = (),
         layer_decay: float | None = None,
+        layer_decay_blocks: str | Sequence[str | int] | None = (),
         state_dtype: str | None = "float32",
         skip_nonfinite: bool = False,
         clipnorm: float | None = None,
@@ -1014,9 +1054,11 @@ class Lion(_Lion, _CommonSettings):
         exclude_from_weight_decay: Patterns for the variables or layers that don't decay,
             such as `["bias", "gamma"]`.
         groups: Each `kopt.Group` gives other hyperparameters to the variables that it
-            names.
-        layer_decay: Multiply the rate by this once for each layer between a variable and
+            selects.
+        layer_decay: Multiply the rate by this once for each block between a variable and
             the model's outputs.
+        layer_decay_blocks: Regular expressions that name the blocks, where kopt can't tell
+            them. The variables whose paths have the same match are one block.
         state_dtype: "bfloat16" halves the state of large tensors, and "int8" quarters it.
         skip_nonfinite: Whether to skip a step whose gradient has a NaN or an infinity.
             `skipped_steps` counts them.
@@ -1046,6 +1088,7 @@ class Lion(_Lion, _CommonSettings):
         exclude_from_weight_decay: str | Sequence[str | int] | None = (),
         groups: Group | Sequence[Group | dict[str, Any]] | None = (),
         layer_decay: float | None = None,
+        layer_decay_blocks: str | Sequence[str | int] | None = (),
         state_dtype: str | None = "float32",
         skip_nonfinite: bool = False,
         clipnorm: float | None = None,
@@ -1078,7 +1121,8 @@ class Muon(_Muon, _CommonSettings):
             without arguments. η in the equations.
         adam_beta_1: `beta_1` for the variables that go to AdamW.
         adam_beta_2: `beta_2` for those variables.
-        adam_weight_decay: `weight_decay` for those variables.
+        adam_weight_decay: `weight_decay` for those variables. A group's `weight_decay` sets
+            both.
         epsilon: A small number that keeps a denominator from 0.
         momentum: β, how much of m remains after each update.
         nesterov: Whether the momentum looks one step ahead.
@@ -1101,9 +1145,11 @@ class Muon(_Muon, _CommonSettings):
         exclude_from_weight_decay: Patterns for the variables or layers that don't decay,
             such as `["bias", "gamma"]`.
         groups: Each `kopt.Group` gives other hyperparameters to the variables that it
-            names.
-        layer_decay: Multiply the rate by this once for each layer between a variable and
+            selects.
+        layer_decay: Multiply the rate by this once for each block between a variable and
             the model's outputs.
+        layer_decay_blocks: Regular expressions that name the blocks, where kopt can't tell
+            them. The variables whose paths have the same match are one block.
         state_dtype: "bfloat16" halves the state of large tensors, and "int8" quarters it.
         skip_nonfinite: Whether to skip a step whose gradient has a NaN or an infinity.
             `skipped_steps` counts them.
@@ -1147,6 +1193,7 @@ class Muon(_Muon, _CommonSettings):
         exclude_from_weight_decay: str | Sequence[str | int] | None = (),
         groups: Group | Sequence[Group | dict[str, Any]] | None = (),
         layer_decay: float | None = None,
+        layer_decay_blocks: str | Sequence[str | int] | None = (),
         state_dtype: str | None = "float32",
         skip_nonfinite: bool = False,
         clipnorm: float | None = None,
@@ -1180,9 +1227,11 @@ class Nadam(_Nadam, _CommonSettings):
         exclude_from_weight_decay: Patterns for the variables or layers that don't decay,
             such as `["bias", "gamma"]`.
         groups: Each `kopt.Group` gives other hyperparameters to the variables that it
-            names.
-        layer_decay: Multiply the rate by this once for each layer between a variable and
+            selects.
+        layer_decay: Multiply the rate by this once for each block between a variable and
             the model's outputs.
+        layer_decay_blocks: Regular expressions that name the blocks, where kopt can't tell
+            them. The variables whose paths have the same match are one block.
         state_dtype: "bfloat16" halves the state of large tensors, and "int8" quarters it.
         skip_nonfinite: Whether to skip a step whose gradient has a NaN or an infinity.
             `skipped_steps` counts them.
@@ -1213,6 +1262,7 @@ class Nadam(_Nadam, _CommonSettings):
         exclude_from_weight_decay: str | Sequence[str | int] | None = (),
         groups: Group | Sequence[Group | dict[str, Any]] | None = (),
         layer_decay: float | None = None,
+        layer_decay_blocks: str | Sequence[str | int] | None = (),
         state_dtype: str | None = "float32",
         skip_nonfinite: bool = False,
         clipnorm: float | None = None,
@@ -1233,7 +1283,7 @@ class Prodigy(_Prodigy, _CommonSettings):
         r = β₃ r + (d / d₀) d η Σ g (θ₀ - θ)
         s = β₃ s + (d / d₀) d η g
         d' = max(d, c r / Σ |s|)
-        m = β₁ m + (1 - β₁) d g
+        m = β₁ m + (1 - β₁) d g        or d' g, if β₁ = 0
         v = β₂ v + (1 - β₂) d² g²
         θ = θ - d η (m / (√v + d' ε) + λ θ)
 
@@ -1259,9 +1309,11 @@ class Prodigy(_Prodigy, _CommonSettings):
         exclude_from_weight_decay: Patterns for the variables or layers that don't decay,
             such as `["bias", "gamma"]`.
         groups: Each `kopt.Group` gives other hyperparameters to the variables that it
-            names.
-        layer_decay: Multiply the rate by this once for each layer between a variable and
+            selects.
+        layer_decay: Multiply the rate by this once for each block between a variable and
             the model's outputs.
+        layer_decay_blocks: Regular expressions that name the blocks, where kopt can't tell
+            them. The variables whose paths have the same match are one block.
         state_dtype: "bfloat16" halves the state of large tensors, and "int8" quarters it.
         skip_nonfinite: Whether to skip a step whose gradient has a NaN or an infinity.
             `skipped_steps` counts them.
@@ -1298,6 +1350,7 @@ class Prodigy(_Prodigy, _CommonSettings):
         exclude_from_weight_decay: str | Sequence[str | int] | None = (),
         groups: Group | Sequence[Group | dict[str, Any]] | None = (),
         layer_decay: float | None = None,
+        layer_decay_blocks: str | Sequence[str | int] | None = (),
         state_dtype: str | None = "float32",
         skip_nonfinite: bool = False,
         clipnorm: float | None = None,
@@ -1333,9 +1386,11 @@ class RAdam(_RAdam, _CommonSettings):
         exclude_from_weight_decay: Patterns for the variables or layers that don't decay,
             such as `["bias", "gamma"]`.
         groups: Each `kopt.Group` gives other hyperparameters to the variables that it
-            names.
-        layer_decay: Multiply the rate by this once for each layer between a variable and
+            selects.
+        layer_decay: Multiply the rate by this once for each block between a variable and
             the model's outputs.
+        layer_decay_blocks: Regular expressions that name the blocks, where kopt can't tell
+            them. The variables whose paths have the same match are one block.
         state_dtype: "bfloat16" halves the state of large tensors, and "int8" quarters it.
         skip_nonfinite: Whether to skip a step whose gradient has a NaN or an infinity.
             `skipped_steps` counts them.
@@ -1366,6 +1421,7 @@ class RAdam(_RAdam, _CommonSettings):
         exclude_from_weight_decay: str | Sequence[str | int] | None = (),
         groups: Group | Sequence[Group | dict[str, Any]] | None = (),
         layer_decay: float | None = None,
+        layer_decay_blocks: str | Sequence[str | int] | None = (),
         state_dtype: str | None = "float32",
         skip_nonfinite: bool = False,
         clipnorm: float | None = None,
@@ -1403,9 +1459,11 @@ class RMSprop(_RMSprop, _CommonSettings):
         exclude_from_weight_decay: Patterns for the variables or layers that don't decay,
             such as `["bias", "gamma"]`.
         groups: Each `kopt.Group` gives other hyperparameters to the variables that it
-            names.
-        layer_decay: Multiply the rate by this once for each layer between a variable and
+            selects.
+        layer_decay: Multiply the rate by this once for each block between a variable and
             the model's outputs.
+        layer_decay_blocks: Regular expressions that name the blocks, where kopt can't tell
+            them. The variables whose paths have the same match are one block.
         state_dtype: "bfloat16" halves the state of large tensors, and "int8" quarters it.
         skip_nonfinite: Whether to skip a step whose gradient has a NaN or an infinity.
             `skipped_steps` counts them.
@@ -1440,6 +1498,7 @@ class RMSprop(_RMSprop, _CommonSettings):
         exclude_from_weight_decay: str | Sequence[str | int] | None = (),
         groups: Group | Sequence[Group | dict[str, Any]] | None = (),
         layer_decay: float | None = None,
+        layer_decay_blocks: str | Sequence[str | int] | None = (),
         state_dtype: str | None = "float32",
         skip_nonfinite: bool = False,
         clipnorm: float | None = None,
@@ -1473,9 +1532,11 @@ class SGD(_SGD, _CommonSettings):
         exclude_from_weight_decay: Patterns for the variables or layers that don't decay,
             such as `["bias", "gamma"]`.
         groups: Each `kopt.Group` gives other hyperparameters to the variables that it
-            names.
-        layer_decay: Multiply the rate by this once for each layer between a variable and
+            selects.
+        layer_decay: Multiply the rate by this once for each block between a variable and
             the model's outputs.
+        layer_decay_blocks: Regular expressions that name the blocks, where kopt can't tell
+            them. The variables whose paths have the same match are one block.
         state_dtype: "bfloat16" halves the state of large tensors, and "int8" quarters it.
         skip_nonfinite: Whether to skip a step whose gradient has a NaN or an infinity.
             `skipped_steps` counts them.
@@ -1505,6 +1566,7 @@ class SGD(_SGD, _CommonSettings):
         exclude_from_weight_decay: str | Sequence[str | int] | None = (),
         groups: Group | Sequence[Group | dict[str, Any]] | None = (),
         layer_decay: float | None = None,
+        layer_decay_blocks: str | Sequence[str | int] | None = (),
         state_dtype: str | None = "float32",
         skip_nonfinite: bool = False,
         clipnorm: float | None = None,
@@ -1549,9 +1611,11 @@ class SOAP(_SOAP, _CommonSettings):
         exclude_from_weight_decay: Patterns for the variables or layers that don't decay,
             such as `["bias", "gamma"]`.
         groups: Each `kopt.Group` gives other hyperparameters to the variables that it
-            names.
-        layer_decay: Multiply the rate by this once for each layer between a variable and
+            selects.
+        layer_decay: Multiply the rate by this once for each block between a variable and
             the model's outputs.
+        layer_decay_blocks: Regular expressions that name the blocks, where kopt can't tell
+            them. The variables whose paths have the same match are one block.
         state_dtype: "bfloat16" halves the state of large tensors, and "int8" quarters it.
         skip_nonfinite: Whether to skip a step whose gradient has a NaN or an infinity.
             `skipped_steps` counts them.
@@ -1585,6 +1649,7 @@ class SOAP(_SOAP, _CommonSettings):
         exclude_from_weight_decay: str | Sequence[str | int] | None = (),
         groups: Group | Sequence[Group | dict[str, Any]] | None = (),
         layer_decay: float | None = None,
+        layer_decay_blocks: str | Sequence[str | int] | None = (),
         state_dtype: str | None = "float32",
         skip_nonfinite: bool = False,
         clipnorm: float | None = None,
@@ -1619,9 +1684,11 @@ class ScheduleFreeAdamW(_ScheduleFreeAdamW, _CommonSettings):
         exclude_from_weight_decay: Patterns for the variables or layers that don't decay,
             such as `["bias", "gamma"]`.
         groups: Each `kopt.Group` gives other hyperparameters to the variables that it
-            names.
-        layer_decay: Multiply the rate by this once for each layer between a variable and
+            selects.
+        layer_decay: Multiply the rate by this once for each block between a variable and
             the model's outputs.
+        layer_decay_blocks: Regular expressions that name the blocks, where kopt can't tell
+            them. The variables whose paths have the same match are one block.
         state_dtype: "bfloat16" halves the state of large tensors, and "int8" quarters it.
         skip_nonfinite: Whether to skip a step whose gradient has a NaN or an infinity.
             `skipped_steps` counts them.
@@ -1654,6 +1721,7 @@ class ScheduleFreeAdamW(_ScheduleFreeAdamW, _CommonSettings):
         exclude_from_weight_decay: str | Sequence[str | int] | None = (),
         groups: Group | Sequence[Group | dict[str, Any]] | None = (),
         layer_decay: float | None = None,
+        layer_decay_blocks: str | Sequence[str | int] | None = (),
         state_dtype: str | None = "float32",
         skip_nonfinite: bool = False,
         clipnorm: float | None = None,
@@ -1685,9 +1753,11 @@ class ScheduleFreeSGD(_ScheduleFreeSGD, _CommonSettings):
         exclude_from_weight_decay: Patterns for the variables or layers that don't decay,
             such as `["bias", "gamma"]`.
         groups: Each `kopt.Group` gives other hyperparameters to the variables that it
-            names.
-        layer_decay: Multiply the rate by this once for each layer between a variable and
+            selects.
+        layer_decay: Multiply the rate by this once for each block between a variable and
             the model's outputs.
+        layer_decay_blocks: Regular expressions that name the blocks, where kopt can't tell
+            them. The variables whose paths have the same match are one block.
         state_dtype: "bfloat16" halves the state of large tensors, and "int8" quarters it.
         skip_nonfinite: Whether to skip a step whose gradient has a NaN or an infinity.
             `skipped_steps` counts them.
@@ -1718,6 +1788,7 @@ class ScheduleFreeSGD(_ScheduleFreeSGD, _CommonSettings):
         exclude_from_weight_decay: str | Sequence[str | int] | None = (),
         groups: Group | Sequence[Group | dict[str, Any]] | None = (),
         layer_decay: float | None = None,
+        layer_decay_blocks: str | Sequence[str | int] | None = (),
         state_dtype: str | None = "float32",
         skip_nonfinite: bool = False,
         clipnorm: float | None = None,
@@ -1764,9 +1835,11 @@ class Shampoo(_Shampoo, _CommonSettings):
         exclude_from_weight_decay: Patterns for the variables or layers that don't decay,
             such as `["bias", "gamma"]`.
         groups: Each `kopt.Group` gives other hyperparameters to the variables that it
-            names.
-        layer_decay: Multiply the rate by this once for each layer between a variable and
+            selects.
+        layer_decay: Multiply the rate by this once for each block between a variable and
             the model's outputs.
+        layer_decay_blocks: Regular expressions that name the blocks, where kopt can't tell
+            them. The variables whose paths have the same match are one block.
         state_dtype: "bfloat16" halves the state of large tensors, and "int8" quarters it.
         skip_nonfinite: Whether to skip a step whose gradient has a NaN or an infinity.
             `skipped_steps` counts them.
@@ -1802,6 +1875,7 @@ class Shampoo(_Shampoo, _CommonSettings):
         exclude_from_weight_decay: str | Sequence[str | int] | None = (),
         groups: Group | Sequence[Group | dict[str, Any]] | None = (),
         layer_decay: float | None = None,
+        layer_decay_blocks: str | Sequence[str | int] | None = (),
         state_dtype: str | None = "float32",
         skip_nonfinite: bool = False,
         clipnorm: float | None = None,
@@ -1836,9 +1910,11 @@ class Yogi(_Yogi, _CommonSettings):
         exclude_from_weight_decay: Patterns for the variables or layers that don't decay,
             such as `["bias", "gamma"]`.
         groups: Each `kopt.Group` gives other hyperparameters to the variables that it
-            names.
-        layer_decay: Multiply the rate by this once for each layer between a variable and
+            selects.
+        layer_decay: Multiply the rate by this once for each block between a variable and
             the model's outputs.
+        layer_decay_blocks: Regular expressions that name the blocks, where kopt can't tell
+            them. The variables whose paths have the same match are one block.
         state_dtype: "bfloat16" halves the state of large tensors, and "int8" quarters it.
         skip_nonfinite: Whether to skip a step whose gradient has a NaN or an infinity.
             `skipped_steps` counts them.
@@ -1870,6 +1946,7 @@ class Yogi(_Yogi, _CommonSettings):
         exclude_from_weight_decay: str | Sequence[str | int] | None = (),
         groups: Group | Sequence[Group | dict[str, Any]] | None = (),
         layer_decay: float | None = None,
+        layer_decay_blocks: str | Sequence[str | int] | None = (),
         state_dtype: str | None = "float32",
         skip_nonfinite: bool = False,
         clipnorm: float | None = None,
@@ -1906,9 +1983,11 @@ class AdamW(_AdamW, Adam):
         exclude_from_weight_decay: Patterns for the variables or layers that don't decay,
             such as `["bias", "gamma"]`.
         groups: Each `kopt.Group` gives other hyperparameters to the variables that it
-            names.
-        layer_decay: Multiply the rate by this once for each layer between a variable and
+            selects.
+        layer_decay: Multiply the rate by this once for each block between a variable and
             the model's outputs.
+        layer_decay_blocks: Regular expressions that name the blocks, where kopt can't tell
+            them. The variables whose paths have the same match are one block.
         state_dtype: "bfloat16" halves the state of large tensors, and "int8" quarters it.
         skip_nonfinite: Whether to skip a step whose gradient has a NaN or an infinity.
             `skipped_steps` counts them.
@@ -1942,6 +2021,7 @@ class AdamW(_AdamW, Adam):
         exclude_from_weight_decay: str | Sequence[str | int] | None = (),
         groups: Group | Sequence[Group | dict[str, Any]] | None = (),
         layer_decay: float | None = None,
+        layer_decay_blocks: str | Sequence[str | int] | None = (),
         state_dtype: str | None = "float32",
         skip_nonfinite: bool = False,
         clipnorm: float | None = None,
@@ -1975,9 +2055,11 @@ class Momentum(_Momentum, SGD):
         exclude_from_weight_decay: Patterns for the variables or layers that don't decay,
             such as `["bias", "gamma"]`.
         groups: Each `kopt.Group` gives other hyperparameters to the variables that it
-            names.
-        layer_decay: Multiply the rate by this once for each layer between a variable and
+            selects.
+        layer_decay: Multiply the rate by this once for each block between a variable and
             the model's outputs.
+        layer_decay_blocks: Regular expressions that name the blocks, where kopt can't tell
+            them. The variables whose paths have the same match are one block.
         state_dtype: "bfloat16" halves the state of large tensors, and "int8" quarters it.
         skip_nonfinite: Whether to skip a step whose gradient has a NaN or an infinity.
             `skipped_steps` counts them.
@@ -2007,6 +2089,7 @@ class Momentum(_Momentum, SGD):
         exclude_from_weight_decay: str | Sequence[str | int] | None = (),
         groups: Group | Sequence[Group | dict[str, Any]] | None = (),
         layer_decay: float | None = None,
+        layer_decay_blocks: str | Sequence[str | int] | None = (),
         state_dtype: str | None = "float32",
         skip_nonfinite: bool = False,
         clipnorm: float | None = None,

@@ -30,9 +30,10 @@ from .algorithms.soap import SOAP
 from .algorithms.yogi import Yogi
 from .integration import hooks as _hooks
 from .integration import metrics as _metrics
-from .integration.callbacks import AveragedWeights, refresh_batch_norm
+from .integration.averaging import AveragedWeights
 from .integration.options import with_options
 from .integration.wrappers import LossScaleOptimizer
+from .model.norms import refresh_batch_norm
 from .model.roles import Role, set_role
 from .optimizer import Optimizer
 from .rules import Hyperparameters, State

@@ -12,6 +12,7 @@ from .backend import Tensor, Variable, dtype_of, replicas, sparsity, stepping, s
 from .backend import keras_internals as internals
 from .engine.gradients import all_finite
 from .model.binding import Binding
+from .model.norms import keep_statistics_finite
 from .model.roles import Role, as_matrix
 from .model.selection import path_of, pattern_for_path
 from .rules import Hyperparameters, Rule, State, Update
@@ -48,6 +49,12 @@ class Optimizer(keras.optimizers.Optimizer):
             also takes `decay_step`.
         keeps_average: Whether `to_average` and `to_training` are defined.
         precise_state: The names of state that must stay in float32, whatever `state_dtype` is.
+        squared_state: The names of state that averages squares, and so is never negative. In int8,
+            it gets the wider range that squares need.
+        largest_gradient: A larger finite entry of a float32 gradient counts as this, so that its
+            square doesn't overflow. None for a rule that takes no squares.
+        constrain: For a rule whose state holds other copies of the weights, a method like `rule`
+            that gets a variable's constraint in place of `g`, and projects all the copies.
         rate_range: The learning rates that `kopt compare` tries first.
         is_loss_scaled: Whether a `LossScaleOptimizer` holds it. That wrapper sets this.
     """
@@ -59,11 +66,16 @@ class Optimizer(keras.optimizers.Optimizer):
     stackable: Any = False
     rests_without_gradient: Any = False
     precise_state: Any = ()
+    squared_state: ClassVar[Collection[str]] = ()
+    largest_gradient: ClassVar[float | None] = 2.0**60
+    constrain: Any = None
     applies_weight_decay: ClassVar[bool] = False
     keeps_average: ClassVar[bool] = False
     rate_range: ClassVar[tuple[float, float]] = (1e-4, 1e-1)
     declaration: ClassVar[Declaration] = COMMON
     is_loss_scaled = False
+    # Whether loaded state, which waits for `build`, has been asked for its training weights.
+    _is_to_train = False
 
     def __init_subclass__(cls, keyword_only: bool = False, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -98,8 +110,9 @@ class Optimizer(keras.optimizers.Optimizer):
         for key in settings.fields:
             self.__dict__.pop(key, None)
         self.settings = settings
-        self.rate = Rate(self, settings, rate, rate_was_given)
         self.binding = Binding()
+        settings.before_change = self.binding.take_state_back
+        self.rate = Rate(self, settings, rate, rate_was_given)
         self.state = OptimizerState(self, settings, self.rate, self.binding)
 
     # What an algorithm overrides.
@@ -256,6 +269,8 @@ class Optimizer(keras.optimizers.Optimizer):
         if not isinstance(model, keras.Layer):
             raise TypeError(f"`bind` takes a Keras model. Received: model={model!r}")
         self.binding.bind(model, inputs)
+        if self.skip_nonfinite:
+            keep_statistics_finite(model)
 
     def get_config(self) -> dict[str, Any]:
         rate = super().get_config()["learning_rate"]
@@ -273,6 +288,9 @@ class Optimizer(keras.optimizers.Optimizer):
         """Create the state for these variables."""
         if not self.built:
             self.state.build(list(variables))
+            if self._is_to_train and replicas.replica_count() == 1:
+                with stepping.eagerly():
+                    self.swap_weights(averaged=False)
 
     def reset(self) -> None:
         """Forget all state and the step count, as if new. Settings and the current rate stay.
@@ -354,6 +372,7 @@ class Optimizer(keras.optimizers.Optimizer):
         if "step" not in self.settings.stages:
             self.build(variables)
             self.state.begin_step()
+        self.state.revive_adapters()
 
     def _on_every_copy(self, update: Callable[..., None], *args: Any) -> None:
         replicas.on_every_copy(internals.call_counter(self), update, *args)
@@ -408,7 +427,9 @@ class Optimizer(keras.optimizers.Optimizer):
             averaged: True for the weights to evaluate, and False for those to train.
             var_list: The variables to move; all by default.
         """
-        if self.built and self.keeps_average:
+        if not self.built:
+            self._is_to_train = self.state.is_waiting and not averaged
+        elif self.keeps_average:
             variables = internals.trained_by(self) if var_list is None else var_list
             positions = internals.positions(self, variables)
             self._on_every_copy(self.state.engine.swap, averaged, positions)

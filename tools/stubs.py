@@ -27,6 +27,7 @@ ALIASES = {
     "Patterns": "str | Sequence[str | int] | None",
     "Groups": "Group | Sequence[Group | dict[str, Any]] | None",
 }
+AS_READ = {"Patterns": "Sequence[str | int]", "Groups": "Sequence[Group]"}
 PUBLIC = {name: getattr(kopt, name) for name in kopt.__all__}
 GENERATED = {
     name: x
@@ -47,7 +48,7 @@ def common_attributes() -> Iterator[str]:
     yield "class _CommonSettings:"
     for name, field in COMMON.fields.items():
         if not hasattr(kopt.Optimizer, name):
-            yield f"    {name}: {'Sequence[Group]' if name == 'groups' else field.annotation}"
+            yield f"    {name}: {AS_READ.get(field.annotation, field.annotation)}"
 
 
 def literal(value: Any) -> str:

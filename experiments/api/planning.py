@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kopt.integration.callbacks import has_batch_norm
+from kopt.model.norms import has_batch_norm
 
 from ..contenders import parsing
 from ..contenders.contender import Contender, as_compiled, line_up, treated_alike

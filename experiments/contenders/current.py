@@ -17,7 +17,7 @@ from .parsing import from_instance, options_of
 from .specs import CLIPPING, EXCLUDED, OptimizerSpec, is_set, settings_of
 
 _SETUP: tuple[str, ...] = (*CLIPPING, "gradient_accumulation_steps", "loss_scale_factor")
-_SETUP += ("groups", "layer_decay", "state_dtype")
+_SETUP += ("groups", "layer_decay", "layer_decay_blocks", "state_dtype")
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,19 @@ from typing import Any
 from kopt.settings.groups import Group
 
 
+def selectors(group: Group) -> list[str | int]:
+    """What it selects by."""
+    return [*group.patterns, *([f"role={group.role}"] if group.role else [])]
+
+
+def _with(group: Group, settings: Mapping[str, Any]) -> Group:
+    return Group(group.patterns, role=group.role, **settings)
+
+
 def _labels(groups: Sequence[Group]) -> list[str]:
-    """Their patterns, in the characters that MLflow allows. A repeated one gets a number."""
-    plain = [re.sub(r"\W+", "_", " ".join(map(str, x.patterns))).strip("_")[:100] for x in groups]
+    """Their patterns and roles, in the characters that MLflow allows. A repeat gets a number."""
+    texts = [" ".join(map(str, [*x.patterns, x.role or ""])) for x in groups]
+    plain = [re.sub(r"\W+", "_", text).strip("_")[:100] for text in texts]
     return [
         f"{x or 'group'}_{i + 1}" if not x or x in plain[:i] else x for i, x in enumerate(plain)
     ]
@@ -25,7 +35,7 @@ def folded(settings: Mapping[str, Any], groups: Sequence[Group]) -> dict[str, An
     arguments = {name: x for name, x in settings.items() if "." not in name}
     if groups:
         arguments["groups"] = [
-            Group(g.patterns, **{k: settings.get(f"{label}.{k}", x) for k, x in g.settings.items()})
+            _with(g, {k: settings.get(f"{label}.{k}", x) for k, x in g.settings.items()})
             for label, g in zip(_labels(groups), groups, strict=True)
         ]
     return arguments
@@ -34,7 +44,7 @@ def folded(settings: Mapping[str, Any], groups: Sequence[Group]) -> dict[str, An
 def limited_to(groups: Sequence[Group], known: Collection[str]) -> list[Group]:
     """New groups, with only the settings that another optimizer has too."""
     return [
-        Group(g.patterns, **{k: x for k, x in g.settings.items() if k in {*known, "rate_scale"}})
+        _with(g, {k: x for k, x in g.settings.items() if k in {*known, "rate_scale"}})
         for g in groups
     ]
 

@@ -186,6 +186,6 @@ def settings_of(optimizer: Any) -> dict[str, Any]:
         # Keras reads the rate back from a float32 variable.
         config["learning_rate"] = float(f"{config['learning_rate']:.7g}")
     if isinstance(optimizer, Optimizer):
-        config["groups"] = [list(group.patterns) for group in optimizer.groups] or None
+        config["groups"] = [*map(groups.selectors, optimizer.groups)] or None
         config |= groups.flattened(optimizer.groups)
     return {name: x for name, x in config.items() if name not in ("name", "optimizer")}

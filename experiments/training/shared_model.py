@@ -1,6 +1,7 @@
 """One model, and how each contender's optimizer takes the place of its own."""
 
 import contextlib
+import sys
 from typing import Any, Literal
 
 import keras
@@ -105,7 +106,7 @@ class SharedModel:
             from .runners.tensorflow import datasets
 
             batch = datasets.preprocessed(self.model, batch)
-        return next(input_batches(keras.utils.unpack_x_y_sample_weight(batch)[0], 2))
+        return next(input_batches(keras.utils.unpack_x_y_sample_weight(batch)[0], sys.maxsize))
 
     def use(self, optimizer: Any) -> None:
         """Put the optimizer wherever the model held the one that it was compiled with."""

@@ -21,6 +21,8 @@ class AdaBelief(MomentumMethod):
     beta_2: float = number(0.999, FRACTION)
     epsilon: float = number(1e-16)
 
+    squared_state = ("s",)
+
     def check_settings(self, values: Values) -> None:
         if values["beta_1"] < 0.01:
             raise ValueError(

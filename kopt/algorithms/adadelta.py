@@ -24,6 +24,7 @@ class Adadelta(Optimizer):
 
     elementwise = packable = True
     rate_range = (0.03, 30.0)
+    squared_state = ("u", "v")
 
     def init(self, w: Tensor, h: Hyperparameters) -> State:
         return zeros(w, "u", "v")

@@ -33,6 +33,8 @@ class Adafactor(Optimizer):
     min_dim_size_to_factor: int = size(128)
 
     rate_range = (1e-3, 0.3)
+    squared_state = ("v",)
+    largest_gradient = 2.0**50  # It sums many squares.
 
     def _factored_axes(self, w: Tensor) -> list[int]:
         axes = sorted(range(len(w.shape)), key=lambda axis: w.shape[axis])[-2:]

@@ -22,6 +22,7 @@ class Adagrad(Optimizer):
     elementwise = packable = True
     rests_without_gradient = True
     rate_range = (1e-3, 1.0)
+    squared_state = ("total",)
 
     def init(self, w: Tensor, h: Hyperparameters) -> State:
         return zeros(w, "total")

@@ -25,6 +25,8 @@ class Adam(MomentumMethod):
     epsilon_in_root: bool = flag(False)
     lazy: bool = flag(False)
 
+    squared_state = ("v",)
+
     @property
     def precise_state(self) -> list[str]:
         # The maximum would keep every rounding error that is upwards.

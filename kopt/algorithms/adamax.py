@@ -22,6 +22,7 @@ class Adamax(MomentumMethod):
     epsilon: float = number(1e-8)
 
     rate_range = (3e-4, 0.3)
+    largest_gradient = None
 
     def init(self, w: Tensor, h: Hyperparameters) -> State:
         return zeros(w, "m", "u")

@@ -26,6 +26,7 @@ class Adan(MomentumMethod):
     beta_3: float = number(0.99, FRACTION)
 
     rate_range = (3e-4, 0.3)
+    squared_state = ("n",)
 
     def init(self, w: Tensor, h: Hyperparameters) -> State:
         return zeros(w, "m", "v", "n", "g")

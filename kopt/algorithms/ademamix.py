@@ -27,6 +27,8 @@ class AdEMAMix(MomentumMethod):
     alpha: float = number(5.0)
     warmup_steps: int = number(0, whole=True, neutral=0)
 
+    squared_state = ("v",)
+
     def init(self, w: Tensor, h: Hyperparameters) -> State:
         return zeros(w, "m", "slow", "v")
 

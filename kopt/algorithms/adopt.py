@@ -21,6 +21,8 @@ class ADOPT(MomentumMethod):
     beta_2: float = number(0.9999, FRACTION)
     epsilon: float = number(1e-6)
 
+    squared_state = ("v",)
+
     def init(self, w: Tensor, h: Hyperparameters) -> State:
         return zeros(w, "m", "v")
 

@@ -15,6 +15,7 @@ class DebiasedMomentum(MomentumMethod):
     beta_1: float = number(0.9, FRACTION)
 
     rate_range = (1e-3, 3.0)
+    largest_gradient = None
 
     def init(self, w: Tensor, h: Hyperparameters) -> State:
         return zeros(w, "v")

@@ -20,6 +20,7 @@ class Lamb(MomentumMethod):
     elementwise = False
     applies_weight_decay = True
     rate_range = (3e-4, 0.3)
+    squared_state = ("v",)
 
     def init(self, w: Tensor, h: Hyperparameters) -> State:
         return zeros(w, "m", "v")

@@ -34,6 +34,7 @@ class LARS(MomentumMethod):
     elementwise = False
     applies_weight_decay = True
     rate_range = (0.01, 10.0)
+    largest_gradient = None
 
     def init(self, w: Tensor, h: Hyperparameters) -> State:
         return zeros(w, "v")

@@ -22,6 +22,7 @@ class Lion(MomentumMethod):
     beta_2: float = number(0.99, FRACTION)
 
     rate_range = (1e-5, 1e-2)
+    largest_gradient = None
 
     def init(self, w: Tensor, h: Hyperparameters) -> State:
         return zeros(w, "m")

@@ -7,7 +7,7 @@ from keras import ops
 
 from ..backend import Tensor
 from ..optimizer import Optimizer
-from ..rules import Hyperparameters, Rule, State, Update, decayed
+from ..rules import Constraint, Hyperparameters, Rule, State, Update, decayed
 from ..rules.fields import Values, number
 from ..state.summary import Description
 from .adam import Adam
@@ -25,7 +25,12 @@ def lookahead(rule: Rule) -> Rule:
         step = ops.where(is_due, step + (1 - h.slow_step_size) * ahead, step)
         return step, State(new, ahead=ops.where(is_due, ops.zeros_like(w), ahead))
 
-    return replace(rule, init=init, step=step, rests_without_gradient=False, linear=False)
+    def constrain(project: Constraint, w: Tensor, state: State, h: Hyperparameters) -> Update:
+        fast, slow = project(w), project(w - state.ahead)
+        return w - fast, State(state, ahead=fast - slow)
+
+    own: dict[str, Any] = {"init": init, "step": step, "constrain": constrain}
+    return replace(rule, **own, rests_without_gradient=False, linear=False)
 
 
 class Lookahead(Optimizer):

@@ -38,7 +38,7 @@ class Muon(MomentumMethod):
     Args:
         adam_beta_1: `beta_1` for the variables that go to AdamW.
         adam_beta_2: `beta_2` for those variables.
-        adam_weight_decay: `weight_decay` for those variables.
+        adam_weight_decay: `weight_decay` for those variables. A group's `weight_decay` sets both.
         adam_lr_ratio: The rate for those that go to AdamW, as a multiple of `learning_rate`.
         momentum: β, how much of m remains after each update.
         ns_steps: The Newton-Schulz iterations in each update.
@@ -54,7 +54,9 @@ class Muon(MomentumMethod):
     learning_rate = number(0.001)
     adam_beta_1: float = number(0.9, FRACTION)
     adam_beta_2: float = number(0.999, FRACTION)
-    adam_weight_decay: float | None = number(0.0, optional=True, fixed_at="never")
+    adam_weight_decay: float | None = number(
+        0.0, optional=True, fixed_at="never", follows="weight_decay"
+    )
     epsilon: float = number(1e-8)
     momentum: float = number(0.95, FRACTION)
     nesterov: bool = flag(True)
@@ -70,6 +72,7 @@ class Muon(MomentumMethod):
     matmul_dtype: str = precision(on_gpu="bfloat16")
 
     stackable, factorizes = True, False
+    squared_state = ("v",)
 
     def plan(self, variables: Sequence[Variable]) -> list[Matrix | None]:
         included = self.select_variables("include_layers", variables)
@@ -87,9 +90,11 @@ class Muon(MomentumMethod):
         """Each variable's path and rule, such as `"muon 64x32"` or `"adamw"`.
 
         Args:
-            variables: By default, those that the optimizer was built for.
+            variables: By default, those that the optimizer was built for, or else those that its
+                model trains now.
         """
-        variables = trained_by(self) if variables is None else variables
+        if variables is None:
+            variables = trained_by(self) if self.built else self.binding.trainable()
         return {
             path_of(v): f"muon {matrix}" if matrix else "adamw"
             for v, matrix in zip(variables, self.plan(variables), strict=True)

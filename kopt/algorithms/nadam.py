@@ -16,6 +16,8 @@ class Nadam(MomentumMethod):
     beta_2: float = number(0.999, FRACTION)
     epsilon: float = number(1e-8)
 
+    squared_state = ("v",)
+
     def init(self, w: Tensor, h: Hyperparameters) -> State:
         return zeros(w, "m", "v")
 

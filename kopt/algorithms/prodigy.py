@@ -24,7 +24,7 @@ class Prodigy(MomentumMethod):
         r = β₃ r + (d / d₀) d η Σ g (θ₀ - θ)
         s = β₃ s + (d / d₀) d η g
         d' = max(d, c r / Σ |s|)
-        m = β₁ m + (1 - β₁) d g
+        m = β₁ m + (1 - β₁) d g        or d' g, if β₁ = 0
         v = β₂ v + (1 - β₂) d² g²
         θ = θ - d η (m / (√v + d' ε) + λ θ)
 
@@ -52,6 +52,7 @@ class Prodigy(MomentumMethod):
     safeguard_warmup: bool = flag(False)
 
     rate_range = (0.1, 10.0)
+    squared_state = ("v",)
 
     def init(self, w: Tensor, h: Hyperparameters) -> State:
         return State(zeros(w, "m", "v", "s"), start=w)
@@ -86,7 +87,8 @@ class Prodigy(MomentumMethod):
 
     def rule(self, g: Tensor, w: Tensor, state: State, h: Hyperparameters) -> Update:
         d = h.shared.d_before
-        m = lerp(d * g, state.m, h.beta_1)
+        # Without momentum, the authors' code takes the gradient at the new d.
+        m = lerp(ops.where(h.beta_1 > 0, d, h.shared.d) * g, state.m, h.beta_1)
         v = lerp(ops.square(d * g), state.v, h.beta_2)
         step = over_root(m, v, h.shared.d * h.epsilon)
         return self._rate(d, h) * step, State(state, m=m, v=v, s=self._s(g, state, d, h))

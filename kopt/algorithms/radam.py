@@ -21,6 +21,7 @@ class RAdam(MomentumMethod):
     epsilon: float = number(1e-8)
 
     rate_range = (3e-4, 0.3)
+    squared_state = ("v",)
 
     def init(self, w: Tensor, h: Hyperparameters) -> State:
         return zeros(w, "m", "v")

@@ -28,6 +28,8 @@ class RMSprop(MomentumMethod):
     epsilon_in_root: bool = flag(True)
     lazy: bool = flag(False)
 
+    squared_state = ("square",)
+
     def check_settings(self, values: Values) -> None:
         floor = values["epsilon"] ** (0.5 if values["epsilon_in_root"] else 1)
         has_one_sample = values["bias_correction"] or values["rho"] < 0.01

@@ -2,7 +2,17 @@ from keras import ops
 
 from ..backend import Tensor, arithmetic
 from ..optimizer import Optimizer
-from ..rules import Hyperparameters, State, Update, debias, lerp, over_root, ratio, zeros
+from ..rules import (
+    Constraint,
+    Hyperparameters,
+    State,
+    Update,
+    debias,
+    lerp,
+    over_root,
+    ratio,
+    zeros,
+)
 from ..rules.fields import FRACTION, number
 
 
@@ -60,6 +70,11 @@ class ScheduleFree(Optimizer, keyword_only=True):
         lead = 1 - self._beta(h)
         return (state.lead - lead) * state.gap, State(state, lead=lead)
 
+    def constrain(self, project: Constraint, w: Tensor, state: State, h: Hyperparameters) -> Update:
+        x = w - state.lead * state.gap
+        x, z = project(x), project(x + state.gap)
+        return w - (x + state.lead * (z - x)), State(state, gap=z - x)
+
 
 class ScheduleFreeSGD(ScheduleFree):
     """Schedule-Free SGD: averaging in place of a schedule, with u = g.
@@ -72,6 +87,7 @@ class ScheduleFreeSGD(ScheduleFree):
     warmup_steps: int = number(0, whole=True)
 
     rate_range = (1e-2, 10.0)
+    largest_gradient = None
 
     def _beta(self, h: Hyperparameters) -> Tensor:
         return h.momentum
@@ -93,6 +109,7 @@ class ScheduleFreeAdamW(ScheduleFree):
     warmup_steps: int = number(0, whole=True)
 
     rate_range = (3e-4, 0.3)
+    squared_state = ("v",)
 
     def _beta(self, h: Hyperparameters) -> Tensor:
         return h.beta_1

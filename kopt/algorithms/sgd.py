@@ -20,6 +20,7 @@ class SGD(MomentumMethod):
     nesterov: bool = flag(False)
 
     rate_range = (1e-3, 3.0)
+    largest_gradient = None
 
     @property
     def rests_without_gradient(self) -> bool:

@@ -52,6 +52,8 @@ class Shampoo(MomentumMethod):
 
     stackable = True
     precise_state = ("factor_0", "factor_1", "root_0", "root_1")
+    squared_state = ("v",)
+    largest_gradient = 2.0**50  # It sums many squares.
 
     def plan(self, variables: Sequence[Variable]) -> list[Matrix | None]:
         matrices = self.matrices(variables)

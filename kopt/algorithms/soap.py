@@ -47,6 +47,8 @@ class SOAP(MomentumMethod):
 
     stackable = True
     precise_state = ("factor_0", "factor_1", "basis_0", "basis_1")
+    squared_state = ("v",)
+    largest_gradient = 2.0**50  # It sums many squares.
 
     def plan(self, variables: Sequence[Variable]) -> list[Matrix | None]:
         return self.matrices(variables)

@@ -23,6 +23,7 @@ class Yogi(MomentumMethod):
     initial_accumulator_value: float = number(1e-6)
 
     rate_range = (3e-4, 0.3)
+    squared_state = ("v",)
 
     def check_settings(self, values: Values) -> None:
         if values["beta_2"] < 0.01:

@@ -4,9 +4,10 @@ An adapter implements all of them, and overrides only what its backend does diff
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import keras
 import numpy as np
@@ -20,6 +21,7 @@ Scope: TypeAlias = contextlib.AbstractContextManager[Any]
 Function: TypeAlias = Callable[..., Any]
 NativeWeight: TypeAlias = tuple[str, Any, tuple[int, ...] | None]
 """A weight's name, kind and input axes."""
+OperationKind: TypeAlias = Literal["product", "sum", "lookup", "other"]
 Method = TypeVar("Method", bound=Function)
 
 
@@ -69,16 +71,24 @@ class Precision(NamedTuple):
 FULL = Precision()
 
 
-class Graph(NamedTuple):
-    """A traced function. Each key names a tensor, and a later operation may reuse a key.
+class Operation(NamedTuple):
+    """Each input and output is a key that names a tensor. A later operation may reuse a key.
 
-    Attributes:
-        operations: In order: whether each may multiply by a matrix, its inputs and its outputs.
+    A "product" may multiply by a matrix. A "sum" adds tensors of one shape. A "lookup" takes
+    entries from a tensor, by a tensor of indices.
     """
+
+    kind: OperationKind
+    inputs: Sequence[Hashable]
+    outputs: Sequence[Hashable]
+
+
+class Graph(NamedTuple):
+    """A traced function, with its operations in order."""
 
     weights: Sequence[Hashable]
     data: Sequence[Hashable]
-    operations: Sequence[tuple[bool, Sequence[Hashable], Sequence[Hashable]]]
+    operations: Sequence[Operation]
     outputs: Sequence[Hashable]
 
 
@@ -93,6 +103,10 @@ class Arithmetic:
 
     def unstack(self, x: Tensor) -> Sequence[Tensor]:
         return ops.unstack(x)
+
+    def saturate(self, x: Tensor, limit: float) -> Tensor:
+        """Clip the finite numbers to plus or minus the limit. The rest stay, and so show."""
+        return ops.where(ops.abs(x) < math.inf, ops.clip(x, -limit, limit), x)
 
     def bitcast(self, x: Tensor, dtype: str) -> Tensor:
         return ops.view(x, dtype)
@@ -219,6 +233,10 @@ class Stepping(Storage):
         The arguments are nested lists and dicts. Variables among the values are assigned, and the
         new value of a plain tensor is returned.
         """
+        return self.as_written(function)
+
+    def as_written(self, function: Function) -> Function:
+        """`in_place`, without compiling."""
 
         def run(targets: Any, *inputs: Any) -> Any:
             new = function(*map_tree(self.read, [targets, *inputs]))
@@ -331,6 +349,10 @@ class Tracing:
         """`model(x, training=True)` for its side effects, compiled if that is faster."""
         return lambda x: model(x, training=True)
 
+    def native_module(self, layer: keras.Layer) -> Any:
+        """The backend's module that this layer holds, if any."""
+        return None
+
     def native_weights(self, layer: keras.Layer) -> dict[int, NativeWeight]:
         """The weights of the backend's module that this layer holds, by their `identity`."""
         return {}
@@ -341,6 +363,10 @@ class Tracing:
 
     def averaging(self, norms: list[Any]) -> Scope:
         """Make those keep the plain mean over the batches that they see."""
+        return contextlib.nullcontext()
+
+    def staying_finite(self, norms: list[Any]) -> Scope:
+        """At its end, those whose statistics aren't finite get back what they had."""
         return contextlib.nullcontext()
 
 

@@ -13,6 +13,8 @@ from .base import (
     Adapter,
     Function,
     Graph,
+    Operation,
+    OperationKind,
     Scope,
     Shape,
     Tensor,
@@ -27,17 +29,27 @@ _PRODUCTS = ("dot_general", "conv_general_dilated")
 _LOOPS = ("scan", "while", "cond")
 
 
-def _operations(jaxpr: Any) -> Iterator[tuple[bool, list[int], list[int]]]:
+def _kind(equation: Any) -> OperationKind:
+    name = equation.primitive.name
+    if name == "add" and len({x.aval.shape for x in equation.invars}) == 1:
+        return "sum"
+    return "product" if name in _PRODUCTS + _LOOPS else "lookup" if name == "gather" else "other"
+
+
+def _operations(jaxpr: Any) -> Iterator[Operation]:
+    def passed(sources: Any, targets: Any) -> Iterator[Operation]:
+        return (Operation("other", [id(a)], [id(b)]) for a, b in zip(sources, targets, strict=True))
+
     for equation in jaxpr.eqns:
         name, inputs, outputs = equation.primitive.name, equation.invars, equation.outvars
         called = equation.params.get("jaxpr") or equation.params.get("call_jaxpr")
         called = getattr(called, "jaxpr", called)
         if called is None or name in _LOOPS or len(called.invars) != len(inputs):
-            yield name in _PRODUCTS + _LOOPS, [*map(id, inputs)], [*map(id, outputs)]
+            yield Operation(_kind(equation), [*map(id, inputs)], [*map(id, outputs)])
             continue
-        yield from ((False, [id(a)], [id(b)]) for a, b in zip(inputs, called.invars, strict=True))
+        yield from passed(inputs, called.invars)
         yield from _operations(called)
-        yield from ((False, [id(a)], [id(b)]) for a, b in zip(called.outvars, outputs, strict=True))
+        yield from passed(called.outvars, outputs)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -1,6 +1,7 @@
 """Every use of a private Keras name that the optimizers need."""
 
 import copy
+import functools
 import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -11,8 +12,11 @@ from keras import ops
 from keras.optimizers import Optimizer
 from keras.src.backend.common import global_state
 from keras.src.trainers.trainer import model_supports_jit
+from keras.src.utils.naming import to_snake_case
 
 from .base import Tensor, Variable, dtype_of
+
+_snake_case = functools.cache(to_snake_case)
 
 
 class _StateVariable(keras.Variable):
@@ -172,6 +176,26 @@ def sublayers(layer: keras.Layer) -> list[keras.Layer]:
 
 def own_variables(layer: keras.Layer) -> list[Variable]:
     return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def automatic_names() -> set[str]:
+    """Those that Keras gives layers without a name. From the second on, it adds a number."""
+    kinds = [keras.Layer]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    names = {_snake_case(kind.__name__) for kind in kinds}
+    return {direction + name for name in names for direction in ("", "forward_", "backward_")}
+
+
+def take_state_back(model: keras.Model) -> None:
+    """On JAX, `fit` holds the variables' values by itself. It reads them again after this."""
+    if keras.backend.backend() == "jax" and isinstance(model, keras.Model):
+        model.jax_state_sync()
+
+
+def lora_base(layer: keras.Layer) -> Variable:
+    """The frozen kernel or table that a layer's adapters are added to."""
+    return layer._embeddings if isinstance(layer, keras.layers.Embedding) else layer._kernel
 
 
 def keras_allows_xla() -> bool:

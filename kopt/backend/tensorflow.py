@@ -8,11 +8,30 @@ import keras
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops.gen_xla_ops import xla_optimization_barrier
 
-from .base import Adapter, Function, Graph, Rows, Scope, Shape, Tensor, Variable, working_dtype
+from .base import (
+    Adapter,
+    Function,
+    Graph,
+    Operation,
+    OperationKind,
+    Rows,
+    Scope,
+    Shape,
+    Tensor,
+    Variable,
+    working_dtype,
+)
 from .tensorflow_algebra import TensorFlowAlgebra, has_gpu, is_in_xla
 
 _PRODUCTS = ("MatMul", "Einsum", "Conv", "While", "If", "RNN", "LSTM", "GRU")
 _BY_SHAPE = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
+
+
+def _kind(op: Any) -> OperationKind:
+    if op.type in ("AddV2", "AddN") and op.inputs[0].shape.is_compatible_with(op.inputs[-1].shape):
+        return "sum"
+    is_product = any(word in op.type for word in _PRODUCTS)
+    return "product" if is_product else "lookup" if "Gather" in op.type else "other"
 
 
 class TensorFlow(TensorFlowAlgebra, Adapter):
@@ -23,9 +42,8 @@ class TensorFlow(TensorFlowAlgebra, Adapter):
 
     def device_of(self, variable: Variable) -> str | None:
         native = variable.value if isinstance(variable, keras.Variable) else variable
-        is_placed = isinstance(native, tf.Variable) and not tf.distribute.has_strategy()
         is_shared = isinstance(native, tf.distribute.DistributedValues)
-        return native.device if is_placed and not is_shared else None
+        return native.device if isinstance(native, tf.Variable) and not is_shared else None
 
     def on(self, device: str | None) -> Scope:
         return tf.device(device) if device else contextlib.nullcontext()
@@ -163,7 +181,11 @@ class TensorFlow(TensorFlowAlgebra, Adapter):
         native = variable.value
 
         def on_each(strategy: Any, *args: Any) -> None:
-            strategy.extended.update(native, lambda _, *a: update(*a), args, group=False)
+            if isinstance(native, tf.distribute.DistributedValues):
+                strategy.extended.update(native, lambda _, *a: update(*a), args, group=False)
+            else:
+                # There is one copy. The strategy would keep XLA from that variable's device.
+                update(*strategy.experimental_local_results(args)[0])
 
         strategy = getattr(native, "distribute_strategy", None) or tf.distribute.get_strategy()
         if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
@@ -184,11 +206,7 @@ class TensorFlow(TensorFlowAlgebra, Adapter):
         finally:
             tf.config.run_functions_eagerly(was_inlining)
         operations = [
-            (
-                any(word in op.type for word in _PRODUCTS),
-                [x.name for x in op.inputs],
-                [x.name for x in op.outputs],
-            )
+            Operation(_kind(op), [x.name for x in op.inputs], [x.name for x in op.outputs])
             for op in graph.get_operations()
             if op.inputs and op.type not in _BY_SHAPE
         ]

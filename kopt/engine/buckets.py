@@ -88,6 +88,19 @@ class _Bucket:
     def inputs(self, given: Given) -> Given:
         return given | self.constants
 
+    def join(self, tensors: Sequence[Tensor]) -> Tensor:
+        raise NotImplementedError
+
+    def split(self, joined: Tensor) -> Sequence[Tensor]:
+        raise NotImplementedError
+
+    def project(self, joined: Tensor) -> Tensor:
+        """Apply each variable's constraint to its part."""
+        pairs = zip(self.weights, self.split(joined), strict=True)
+        return self.join(
+            [ops.cast(w.constraint(x), dtype_of(x)) if w.constraint else x for w, x in pairs]
+        )
+
 
 class Single(_Bucket):
     """One variable, which is updated in place."""
@@ -102,6 +115,9 @@ class Single(_Bucket):
         return tensors[0]
 
     join_scalars = join
+
+    def split(self, joined: Tensor) -> Sequence[Tensor]:
+        return [joined]
 
     def join_arrays(self, arrays: Sequence[Any], are_scalars: bool) -> np.ndarray:
         return np.asarray(arrays[0])
@@ -140,12 +156,6 @@ class _Joined(_Bucket):
 
     def _column(self, values: Sequence[Any], dtype: str) -> Tensor:
         return ops.convert_to_tensor(self._per_row(values), dtype)
-
-    def join(self, tensors: Sequence[Tensor]) -> Tensor:
-        raise NotImplementedError
-
-    def split(self, joined: Tensor) -> Sequence[Tensor]:
-        raise NotImplementedError
 
     def join_scalars(self, scalars: Sequence[Tensor]) -> Tensor:
         """From one number for each variable, a column with one for each row."""

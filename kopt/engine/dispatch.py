@@ -8,7 +8,7 @@ from typing import Any
 from ..backend import Rows, Tensor, Tensors, sharding, sparsity, stepping, storage
 from ..backend.base import Function
 from ..backend.keras_internals import keras_allows_xla
-from ..rules import Step
+from ..rules import Step, Update
 from .buckets import Work
 from .kernels import Common, Kernels, look_up
 from .memory import Memory
@@ -91,6 +91,19 @@ class Dispatcher:
             return work.traits.is_stack and not rule.factorizes
         # A linear rule does too little to small variables to pay for a call into XLA.
         return not (rule.linear and work.bucket.is_small)
+
+    def constrain(self, work: Work, common: Common) -> None:
+        """Not compiled by itself: a constraint is the user's code, and may hold variables."""
+        bucket, rule = work.bucket, self._kernels.rule
+
+        def project(g: None, *arguments: Any) -> Update:
+            assert rule.constrain
+            return rule.constrain(bucket.project, *arguments)
+
+        descend = functools.partial(self._kernels.descend, project, work.traits)
+        with storage.on(bucket.device):
+            given = look_up(work.inputs(), common)
+            bucket.store(stepping.as_written(descend)(bucket.operands(), given, common))
 
     def descend_rows(self, work: Work, rows: Rows, common: Common) -> None:
         """Not fused: XLA would compile again for each length of batch."""

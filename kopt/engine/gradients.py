@@ -32,9 +32,19 @@ def unscale(gradients: Gradients, h: Hyperparameters) -> Gradients:
     return _map(ops.divide, gradients, h.loss_scale_factor)
 
 
+def _entries(gradients: Iterable[Tensor | Rows | None]) -> list[Tensor]:
+    return [g.values if sparsity.is_sparse(g) else _values(g) for g in gradients if g is not None]
+
+
 def all_finite(gradients: Iterable[Tensor | Rows | None]) -> Tensor:
-    values = [g.values if sparsity.is_sparse(g) else _values(g) for g in gradients if g is not None]
-    return ops.all(arithmetic.stack([ops.all(ops.isfinite(x)) for x in values]))
+    return ops.all(arithmetic.stack([ops.all(ops.isfinite(x)) for x in _entries(gradients)]))
+
+
+def largest_entry(gradients: Iterable[Tensor | Rows | None]) -> Tensor:
+    sizes = [
+        ops.abs(ops.cast(x, "float32")) for x in _entries(gradients) if 0 not in tuple(x.shape)
+    ]
+    return ops.max(arithmetic.stack([ops.max(x) for x in sizes]))
 
 
 def zero_unless(is_kept: Tensor, gradients: Gradients) -> Gradients:

@@ -70,11 +70,15 @@ class Kernels:
         state = State(old)
         w = widen(state.pop(WEIGHTS), state.pop(MASTER, None))
         for name in traits.rounded:
-            state[name] = rounding.decode(state[name], state.pop(name + rounding.SCALE, None))
+            scale = state.pop(name + rounding.SCALE, None)
+            state[name] = rounding.decode(state[name], scale, name in self.rule.squared_state)
         for name in traits.from_weights:
             # The weights may have been loaded since `build` read them.
             state[name] = choose(ops.equal(h.t, 1), self.rule.init(w, h)[name], state[name])
-        return ops.cast(given["g"], dtype) if "g" in given else None, w, state, h
+        g = ops.cast(given["g"], dtype) if "g" in given else None
+        if g is not None and dtype == "float32" and self.rule.largest_gradient:
+            g = arithmetic.saturate(g, self.rule.largest_gradient)
+        return g, w, state, h
 
     def descend(
         self, step_of: Step, traits: Traits, old: Tensors, given: Given, common: Common
@@ -105,13 +109,10 @@ class Kernels:
         for name in traits.rounded:
             stored = {key: old[key] for key in (name, name + rounding.SCALE) if key in old}
             before |= stored
-            is_same = new[name] is state[name]
-            dtype = dtype_of(old[name])
-            after |= (
-                stored
-                if is_same
-                else rounding.encode(name, new[name], dtype, count, traits.is_stack)
-            )
+            if new[name] is not state[name]:
+                how = dtype_of(old[name]), count, traits.is_stack, name in self.rule.squared_state
+                stored = rounding.encode(name, new[name], *how)
+            after |= stored
         gate = _gate(traits, given)
         for name, x in after.items():
             if gate is not None:

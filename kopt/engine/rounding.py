@@ -7,6 +7,7 @@ replica and after resuming.
 
 "int8" follows Dettmers et al. (2022): a scale for each block, and codes that are dense near it. The
 scale is a power of two. Under it come ten octaves in 8 codes each, and then 23 in 2 codes each.
+Squares span more and have no sign, so there the negative codes stand for another 23 octaves.
 Nothing else rounds to 0, so a denominator never vanishes. All of this is done on the bits of a
 float32, which grow with its logarithm, and so needs no table.
 """
@@ -24,6 +25,8 @@ _MAGNITUDE, _SIGN = 2**31 - 1, -(2**31)
 _OCTAVE, _CODE = 23, 20
 _ONE = 127 << _OCTAVE
 _FINE = 80 << _CODE
+# Under twice the octaves of the rest, so that the least average over the least root is small.
+_EXTRA_CODES = 46
 # 2³² over the golden ratio and over the plastic number, as int32.
 _PER_STEP, _PER_PLACE = -1640531527, -1052482625
 
@@ -50,7 +53,9 @@ def zeros(name: str, shape: Shape, dtype: str) -> Tensors:
     return stored
 
 
-def encode(name: str, x: Tensor, dtype: str, step: Tensor, is_stack: bool = False) -> Tensors:
+def encode(
+    name: str, x: Tensor, dtype: str, step: Tensor, is_stack: bool = False, is_square: bool = False
+) -> Tensors:
     """Each variable of a stack gets the codes that it would get alone."""
     if dtype == "bfloat16":
         bits = _bits(x) + arithmetic.shift(_dither(x.shape[-1], step), 16 - _CODE)
@@ -62,9 +67,14 @@ def encode(name: str, x: Tensor, dtype: str, step: Tensor, is_stack: bool = Fals
     scale = ops.minimum(arithmetic.shift(ops.max(size, axis=1, keepdims=True), -_OCTAVE) + 1, 255)
     below = arithmetic.shift(scale, _OCTAVE) - _straightened(size)
     below = ops.minimum(below, arithmetic.shift(below, -2) + _FINE * 3 // 4)
-    code = 127 - ops.clip(arithmetic.shift(below + _dither(length, step), -_CODE), 0, 126)
+    levels = arithmetic.shift(below + _dither(length, step), -_CODE)
     # 0 stays 0, and the sign bit, shifted down, is -1.
-    code = ops.minimum(code, size) * (2 * arithmetic.shift(bits, -31) + 1)
+    if is_square:
+        code = 126 - ops.clip(levels, 0, 126 + _EXTRA_CODES)
+        code = (code + 1 + arithmetic.shift(code, -31)) * ops.minimum(size, 1)
+    else:
+        code = ops.minimum(127 - ops.clip(levels, 0, 126), size)
+        code = code * (2 * arithmetic.shift(bits, -31) + 1)
     # XLA would otherwise compute the codes in the shape below, three times as slowly.
     (code,) = arithmetic.optimization_barrier([ops.cast(code, "int8")])
     return {
@@ -73,16 +83,19 @@ def encode(name: str, x: Tensor, dtype: str, step: Tensor, is_stack: bool = Fals
     }
 
 
-def decode(stored: Tensor, scale: Tensor | None) -> Tensor:
+def decode(stored: Tensor, scale: Tensor | None, is_square: bool = False) -> Tensor:
     if scale is None:
         return ops.cast(stored, "float32")
     length = math.prod(stored.shape[1:]) // math.prod(scale.shape[1:])
     code = _integers(ops.reshape(stored, (-1, length)))
-    below = arithmetic.shift(127 - ops.abs(code), _CODE)
+    height = code - arithmetic.shift(code, -31) if is_square else ops.abs(code)
+    below = arithmetic.shift(127 - height, _CODE)
     below = ops.maximum(below, arithmetic.shift(below - _FINE * 3 // 4, 2))
     top = arithmetic.shift(_integers(ops.reshape(scale, (-1, 1))), _OCTAVE)
     bits = _bent(ops.maximum(top - below, 0)) * ops.minimum(ops.abs(code), 1)
-    return ops.reshape(_floats(bits + (code & _SIGN)), (-1, *stored.shape[1:]))
+    return ops.reshape(
+        _floats(bits if is_square else bits + (code & _SIGN)), (-1, *stored.shape[1:])
+    )
 
 
 def _integers(x: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """One step of a rule, from the summed gradients to the assigned weights."""
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from keras import ops
 
@@ -44,7 +44,7 @@ class Engine:
         if self._batches:
             found, active = self._accumulate(found, common["due"])
         self._descend(self._clip(found, common), lazy, active, common)
-        self._constrain(found, active)
+        self._constrain(found, active, common)
         if self.settings.values["use_ema"]:
             self._average(common)
         self._count(raw, active, common["due"], is_finite)
@@ -87,18 +87,19 @@ class Engine:
         """Move to the rule's averaged or training weights."""
         chosen = set(positions)
         work = [
-            Work(bucket, dataclasses.replace(bucket.traits, lazy=False), bucket.gate(chosen, {}))
+            Work(bucket, replace(bucket.traits, lazy=False), bucket.gate(chosen, {}))
             for bucket in self.memory.buckets
             if chosen.intersection(bucket.positions)
         ]
         step = self.rule.to_average if averaged else self.rule.to_training
         self._dispatcher.descend(step, work, self.memory.common(0.0))
+        if averaged:
+            self._project_weights(positions, {})
 
     def finalize(self, positions: Sequence[int]) -> None:
         """Put the averaged weights into the model: the rule's, and then those of `use_ema`."""
         if self.rule.keeps_average:
             self.swap(True, positions)
-            self._constrain(positions, {})
         started = self.memory.common(0.0)["updates"] > 0
         for position in positions:
             weight, extras = self.memory.weights[position], self.memory.extras[position]
@@ -182,7 +183,7 @@ class Engine:
                 continue
             traits, given = bucket.traits, bucket.gate(found, active)
             if lazy and bucket.positions[0] in lazy:
-                traits = dataclasses.replace(traits, lazy=True)
+                traits = replace(traits, lazy=True)
             if type(g) is Rows:
                 self._dispatcher.descend_rows(Work(bucket, traits, given), g, common)
             else:
@@ -192,14 +193,23 @@ class Engine:
             common = common | {"shared": self._dispatcher.share(work, common)}
         self._dispatcher.descend(self.rule.step, work, common)
 
-    def _constrain(self, positions: Collection[int], active: Flags) -> None:
+    def _constrain(self, positions: Collection[int], active: Flags, common: Common) -> None:
+        """Project the rule's copies of the weights, and then the weights."""
+        chosen = {p for p in positions if self.memory.weights[p].constraint is not None}
+        if self.rule.constrain and chosen:
+            flags = {p: flag for p, flag in active.items() if p in chosen}
+            for bucket in self.memory.buckets:
+                if chosen.intersection(bucket.positions):
+                    work = Work(
+                        bucket, replace(bucket.traits, lazy=False), bucket.gate(chosen, flags)
+                    )
+                    self._dispatcher.constrain(work, common)
+        self._project_weights(chosen, active)
+
+    def _project_weights(self, positions: Iterable[int], active: Flags) -> None:
         for position in positions:
             weight = self.memory.weights[position]
-            if weight.constraint is not None:
-                old = read(weight)
-                new = ops.cast(weight.constraint(old), dtype_of(old))
-                new = ops.where(active[position], new, old) if active else new
-                storage.assign(handle(weight), new)
+            _project(weight, weight, active.get(position))
 
     def _average(self, common: Common) -> None:
         weights, extras, due = self.memory.weights, self.memory.extras, common["due"]
@@ -211,3 +221,15 @@ class Engine:
             period = h.ema_overwrite_frequency
             overwrite = ops.convert_to_tensor(False) if period is None else due & h.every(period)
             self._dispatcher.on_all(averages.advance, (), tensors, momentum, due, overwrite)
+            for p in positions:
+                _project(extras[p][averages.AVERAGE], weights[p], due)
+                if period is not None:
+                    _project(weights[p], weights[p], overwrite)
+
+
+def _project(copy: Variable, weight: Variable, is_due: Tensor | None) -> None:
+    """Apply the weight's constraint, if it has one, to itself or to a copy of it."""
+    if weight.constraint is not None:
+        old = read(copy)
+        new = ops.cast(weight.constraint(old), dtype_of(old))
+        storage.assign(handle(copy), new if is_due is None else ops.where(is_due, new, old))

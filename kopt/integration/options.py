@@ -22,7 +22,7 @@ def with_options(
     Args:
         optimizer: One that hasn't been built.
         refresh_batch_norm: Whether `fit` measures batch normalization's statistics anew after each
-            epoch, as it always does for Schedule-Free. This isn't saved with the model.
+            epoch, as it always does for Schedule-Free.
         exclude_from_weight_decay: Patterns for the names of variables that don't decay.
         **settings: Attributes to set, such as `clipnorm`. A `MultiOptimizer` passes them on.
     """
@@ -36,8 +36,12 @@ def with_options(
         if names := exclude_from_weight_decay:
             part.exclude_from_weight_decay(var_names=[names] if isinstance(names, str) else names)
     if refresh_batch_norm:
-        vars(inner_optimizer(optimizer))["_refreshes_batch_norm"] = True
+        refresh_from_now_on(optimizer)
     return optimizer
+
+
+def refresh_from_now_on(optimizer: keras.optimizers.Optimizer) -> None:
+    vars(inner_optimizer(optimizer))["_refreshes_batch_norm"] = True
 
 
 def refreshes_batch_norm(optimizer: Any) -> bool:

@@ -1,6 +1,6 @@
 """kopt's versions of the Keras optimizers that hold others, and finding those that they hold."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
@@ -9,8 +9,14 @@ from keras import ops
 
 from ..backend import Tensor, Variable, replicas, stepping
 from ..backend import keras_internals as internals
-from ..engine.gradients import all_finite
+from ..engine.gradients import all_finite, largest_entry
 from ..optimizer import Optimizer
+
+_MOST_HELD = 64
+"""A longer list or dict holds data, and isn't searched for optimizers."""
+LOWEST_SCALE = 2.0**-14
+# In the steps after an overflow, the scale doubles while no scaled gradient is this large.
+_RECOVERY_STEPS, _SMALL_GRADIENT = 32, 16.0
 
 
 def inner_optimizer(optimizer: Any) -> Any:
@@ -32,15 +38,37 @@ def within(optimizer: Any, variables: Sequence[Variable] = ()) -> list[Optimizer
     return [x for x in dict.fromkeys(found) if isinstance(x, Optimizer)]
 
 
-def optimizers_of(model: keras.Model) -> list[Optimizer]:
+def own_optimizers(model: keras.Layer) -> list[Optimizer]:
     """The kopt optimizers in any of its attributes, since a model such as a GAN has several."""
-    held = [x for x in vars(model).values() if isinstance(x, keras.optimizers.Optimizer)]
+    # TensorFlow's records of a layer's attributes may be out of date.
+    held = _held([x for name, x in vars(model).items() if not name.startswith("_self_")])
     is_routed = any(hasattr(inner_optimizer(x), "optimizers") for x in held)
     variables = model.trainable_variables if is_routed else ()
     return list(dict.fromkeys(y for x in held for y in within(x, variables)))
 
 
-class _Wrapper(keras.optimizers.Optimizer):
+def _held(values: Iterable[Any]) -> list[keras.Optimizer]:
+    found = []
+    for x in values:
+        if isinstance(x, keras.optimizers.Optimizer):
+            found.append(x)
+        elif isinstance(x, dict | list | tuple) and len(x) <= _MOST_HELD:
+            found += _held(x.values() if isinstance(x, dict) else x)
+    return found
+
+
+def optimizers_of(model: keras.Model) -> list[Optimizer]:
+    """Its own, and those of the models in it, which only a `train_step` of its own can use."""
+    parts = internals.all_layers(model) if has_own_step(model) else [model]
+    holders = [x for x in parts if isinstance(x, keras.Model)]
+    return list(dict.fromkeys(y for x in holders for y in own_optimizers(x)))
+
+
+def has_own_step(model: keras.Model) -> bool:
+    return type(model).train_step is not keras.Model.train_step
+
+
+class Wrapper(keras.optimizers.Optimizer):
     """Saves only its own variables. Keras's also saves the inner ones, by position, and so fails
     to load where those are laid out differently, as on another backend."""
 
@@ -66,12 +94,15 @@ class _Wrapper(keras.optimizers.Optimizer):
 
 
 @keras.saving.register_keras_serializable("kopt")
-class LossScaleOptimizer(_Wrapper, keras.optimizers.LossScaleOptimizer):
+class LossScaleOptimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
     """Dynamic loss scaling. Under `mixed_float16`, `compile` gives it to a kopt optimizer.
 
     Unlike Keras's wrapper, it lowers the scale on all replicas if any has an overflow, and the
     inner optimizer's hyperparameters can be read and set through the wrapper. Its `summary`,
     `skipped_steps` and `routing` can be reached there too.
+
+    A batch with a NaN looks like an overflow. So that such batches can't wear the scale down, it
+    never falls under 2⁻¹⁴, and it climbs back at once while the scaled gradients are tiny.
 
     Args:
         inner_optimizer: The optimizer that does the updating.
@@ -90,7 +121,7 @@ class LossScaleOptimizer(_Wrapper, keras.optimizers.LossScaleOptimizer):
         if not self.built:
             with stepping.eagerly():
                 super().build(var_list)
-                _Wrapper.load_own_variables(self, self.__dict__.pop("_loaded", {}))
+                Wrapper.load_own_variables(self, self.__dict__.pop("_loaded", {}))
 
     def reset(self) -> None:
         """Forget the loss scale, all state and the step count, as if new."""
@@ -109,6 +140,32 @@ class LossScaleOptimizer(_Wrapper, keras.optimizers.LossScaleOptimizer):
             super().load_own_variables(own)
         else:
             self.__dict__["_loaded"] = own
+
+    @stepping.unrecorded
+    def apply(self, grads: Sequence[Tensor], trainable_variables: Any = None) -> None:
+        super().apply(grads, trainable_variables)
+        scale, steps = self.dynamic_scale.value, self.step_counter.value
+        self.dynamic_scale.assign(self._recovered(scale, steps, grads))
+
+    def stateless_apply(
+        self, optimizer_variables: Any, grads: Any, trainable_variables: Any
+    ) -> Any:
+        weights, state = super().stateless_apply(optimizer_variables, grads, trainable_variables)
+        places = [id(v) for v in self.variables]
+        scale, steps = (places.index(id(v)) for v in (self.dynamic_scale, self.step_counter))
+        state[scale] = self._recovered(state[scale], state[steps], grads)
+        return weights, state
+
+    def _recovered(self, scale: Tensor, steps: Tensor, grads: Sequence[Tensor]) -> Tensor:
+        """The scale after a step. `steps` counts those since Keras last changed it."""
+        may_rise = (steps > 0) & (steps <= _RECOVERY_STEPS) & (scale < self.initial_scale)
+        largest = ops.cond(
+            may_rise, lambda: largest_entry(grads), lambda: ops.full((), np.inf, "float32")
+        )
+        is_low = replicas.sum_over_replicas(largest) < _SMALL_GRADIENT
+        return ops.maximum(
+            ops.where(is_low, 2 * scale, scale), min(LOWEST_SCALE, self.initial_scale)
+        )
 
     def check_finite(self, grads: Sequence[Tensor]) -> Tensor:
         overflows = 1 - ops.cast(all_finite(grads), "float32")
@@ -131,7 +188,7 @@ class LossScaleOptimizer(_Wrapper, keras.optimizers.LossScaleOptimizer):
 
 
 @keras.saving.register_keras_serializable("kopt")
-class MultiOptimizer(_Wrapper, keras.optimizers.MultiOptimizer):
+class MultiOptimizer(Wrapper, keras.optimizers.MultiOptimizer):
     """Keras's, for one that holds kopt optimizers."""
 
 

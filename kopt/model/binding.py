@@ -1,5 +1,6 @@
 """An optimizer's link to its model, and what it has resolved through that."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -8,9 +9,9 @@ from typing import Any, TypedDict
 import keras
 
 from ..backend import Variable
-from ..backend.keras_internals import identity
+from ..backend.keras_internals import identity, take_state_back
 from . import dataflow, depth, layers, selection
-from .roles import OTHER, Role, as_declared, long_axes, without_model
+from .roles import OTHER, ROLES, Role, as_declared, cannot_tell, long_axes, without_model
 from .selection import Pattern, path_of
 
 
@@ -26,12 +27,13 @@ class Binding:
     """Finds the variables' roles, depths and names in a model, which it doesn't keep alive.
 
     Attributes:
+        model: Gives the model, if there is one.
         example: Gives a batch of inputs, in case the model's own input spec isn't enough.
         is_frozen: Whether answers are kept, so that a built optimizer's can't change.
     """
 
     def __init__(self) -> None:
-        self._model: Callable[[], keras.Model | None] = lambda: None
+        self.model: Callable[[], keras.Model | None] = lambda: None
         self.example: dataflow.Example = None
         self.is_frozen = False
         self._roles: dict[int, Role] = {}
@@ -39,29 +41,65 @@ class Binding:
         self._selected: dict[str, tuple[tuple[Pattern, ...], set[int]]] = {}
 
     def bind(self, model: keras.Model, inputs: Any = None) -> None:
-        self._model = weakref.ref(model)
+        self.model = weakref.ref(model)
         if inputs is not None:
             self.example = lambda: inputs
 
     def roles(self, variables: Sequence[Variable]) -> list[Role]:
         known = self._roles if self.is_frozen else {}
         if new := [v for v in variables if identity(v) not in known]:
-            roles = _find_roles(new, self._model(), self.example)
+            roles = _find_roles(new, self.model(), self.example)
             known |= zip(map(identity, new), roles, strict=True)
         return [known[identity(v)] for v in variables]
 
+    def take_state_back(self) -> None:
+        """Make a running `fit` see what is assigned to the optimizer's variables next."""
+        take_state_back(self.model())
+
+    def addresses(self, variables: Sequence[Variable]) -> list[str]:
+        """Their places in the model. Empty unless all have one."""
+        members = {} if (model := self.model()) is None else layers.members(model)
+        found = [members[key].address for key in map(identity, variables) if key in members]
+        return found if len(found) == len(variables) else []
+
+    def frozen_paths(self) -> set[str]:
+        model = self.model()
+        return set() if model is None else {*map(path_of, model.non_trainable_weights)}
+
     def trainable(self) -> list[Variable]:
-        if (model := self._model()) is None:
+        if (model := self.model()) is None:
             raise ValueError("First compile a model with this optimizer, or call `bind(model)`.")
         return model.trainable_variables
 
-    def depths(self, variables: Sequence[Variable]) -> list[int]:
-        """For each variable, how many layers lie between it and the model's outputs."""
+    def depths(self, variables: Sequence[Variable], blocks: Sequence[str]) -> list[int]:
+        """For each variable, how many blocks lie between it and the model's outputs."""
         known = self._depths if self.is_frozen else {}
         if any(identity(v) not in known for v in variables):
-            found = depth.depths(self._model(), self.example)
+            found = depth.depths(self.model(), self.example, blocks)
             known |= {identity(v): found.get(identity(v), 0) for v in variables} | known
         return [known[identity(v)] for v in variables]
+
+    def tables(self, variables: Sequence[Variable]) -> list[bool]:
+        """For each variable, whether its rows are looked up."""
+        looked_up: set[int] = set()
+        if (model := self.model()) is not None:
+            # Then the names and `set_role` are all there is to go by.
+            with contextlib.suppress(dataflow.TraceError):
+                looked_up = dataflow.follow(model, self.example).tables
+        return [
+            v.name == "embeddings"
+            or identity(v) in looked_up
+            or as_declared(v, OTHER).kind == "embedding"
+            for v in variables
+        ]
+
+    def with_role(self, role: str, variables: Sequence[Variable]) -> set[int]:
+        """The positions of the variables that have this role."""
+        roles = self.roles(variables)
+        for variable, found in zip(variables, roles, strict=True):
+            if found.kind is None and not (found.is_kernel and role in ("vector", "embedding")):
+                raise cannot_tell(variable, found, "the role")
+        return {i for i, found in enumerate(roles) if found.kind == ROLES[role]}
 
     def select(
         self, argument: str, patterns: tuple[Pattern, ...], variables: Sequence[Variable]
@@ -69,7 +107,7 @@ class Binding:
         """The positions of the variables that an argument's patterns name."""
         known = self._selected if self.is_frozen else {}
         if argument not in known or known[argument][0] != patterns:
-            model = self._model() if patterns else None
+            model = self.model() if patterns else None
             members = {} if model is None else layers.members(model)
             everything = {
                 identity(v): v for v in (*variables, *(x.variable for x in members.values()))
@@ -126,15 +164,17 @@ def _find_roles(
             flow, outputs_are_known = dataflow.follow(model, example), True
         except dataflow.TraceError as error:
             trace_error = str(error)
+    # A quantized layer multiplies by LoRA's two matrices in turn, and any other by their product.
+    heads = {id(members[key].layer) for key in flow.last}
+    adapters = {key: x.layer for key, x in members.items() if x.variable.name.startswith("lora_")}
+    last = flow.last | {key for key, layer in adapters.items() if id(layer) in heads}
     roles = []
     for variable in variables:
         key = identity(variable)
         role = declared.get(key) or as_declared(variable, without_model(variable))
         if role.kind is None and outputs_are_known:
             if role.is_kernel or key in flow.kernels:
-                role = Role(
-                    "output" if key in flow.last else "hidden", role.input_axes, role.batch_axes
-                )
+                role = Role("output" if key in last else "hidden", role.input_axes, role.batch_axes)
             elif key in flow.used:
                 is_table = len(long_axes(variable)) == 2
                 role = Role("embedding", role.input_axes) if is_table else OTHER

@@ -3,14 +3,16 @@
 It watches the backend's operations, so it sees into subclassed models and custom layers.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import keras
 
-from ..backend import Graph, Tensor, dtype_of, stepping, tracing
-from ..backend.keras_internals import identity, sublayers
+from ..backend import Graph, Tensor, Variable, dtype_of, stepping, tracing
+from ..backend.base import OperationKind
+from ..backend.keras_internals import all_layers, identity, sublayers
 
 _OPEN_LENGTH = 32
 Example = Callable[[], Any] | None
@@ -21,21 +23,37 @@ class TraceError(ValueError):
     """Why a model's forward pass can't be followed."""
 
 
+@dataclass(eq=False)
+class Step:
+    """An operation on the data: the variables that it meets, and the steps that it takes from."""
+
+    kind: OperationKind
+    variables: set[int]
+    sources: list["Step"]
+
+
 @dataclass
 class Flow:
     """Variables, by their `identity`.
 
     Attributes:
-        used: Those that took part in the pass.
-        kernels: Those that the data were multiplied by, in a matrix product or a convolution.
+        steps: In order.
         last: Those from which the data reach an output without meeting another kernel.
-        steps: Each operation on the data, in order: its variables, its inputs and its outputs.
+        tables: Those from which entries are looked up.
     """
 
-    used: set[int] = field(default_factory=set)
-    kernels: set[int] = field(default_factory=set)
+    steps: list[Step] = field(default_factory=list)
     last: set[int] = field(default_factory=set)
-    steps: list[tuple[set[int], list[Hashable], list[Hashable]]] = field(default_factory=list)
+    tables: set[int] = field(default_factory=set)
+
+    @cached_property
+    def used(self) -> set[int]:
+        return {v for step in self.steps for v in step.variables}
+
+    @cached_property
+    def kernels(self) -> set[int]:
+        """Those that the data are multiplied by, in a matrix product or a convolution."""
+        return {v for step in self.steps if step.kind == "product" for v in step.variables}
 
 
 def follow(model: keras.Model, example: Example) -> Flow:
@@ -45,18 +63,17 @@ def follow(model: keras.Model, example: Example) -> Flow:
         # A model that only holds others, as a GAN does, has their outputs.
         parts = [follow(x, example) for x in inner]
         return Flow(
-            {v for x in parts for v in x.used},
-            {v for x in parts for v in x.kernels},
-            {v for x in parts for v in x.last},
             [step for x in parts for step in x.steps],
+            {v for x in parts for v in x.last},
+            {v for x in parts for v in x.tables},
         )
     causes = []
     for source, inputs in (("its input spec", lambda: _input_spec(model)), ("a batch", example)):
         try:
             if inputs:
                 with stepping.eagerly():
-                    graph = _trace(model, keras.tree.map_structure(_blank, inputs()))
-                return _read(graph, [identity(v) for v in model.variables])
+                    graph = _trace(model, _blanks(model, inputs()))
+                return _read(graph, model.variables)
         except Exception as error:
             causes.append(f"\nOn {source}: {type(error).__name__}: {error}")
     raise TraceError(
@@ -74,8 +91,16 @@ def _input_spec(model: keras.Model) -> Any:
     return keras.tree.map_shape_structure(keras.KerasTensor, shapes)
 
 
-def _blank(x: Tensor) -> keras.KerasTensor:
-    return keras.KerasTensor([2, *(n or _OPEN_LENGTH for n in x.shape[1:])], dtype_of(x))
+def _blanks(model: keras.Model, inputs: Any) -> Any:
+    """Two examples, unless the model holds its batch size fixed, as a stateful layer does."""
+    is_functional = getattr(model, "input", None) is not None
+    is_fixed = is_functional or any(getattr(x, "stateful", False) for x in all_layers(model))
+
+    def blank(x: Tensor) -> keras.KerasTensor:
+        batch = x.shape[0] if is_fixed and x.shape[0] else 2
+        return keras.KerasTensor([batch, *(n or _OPEN_LENGTH for n in x.shape[1:])], dtype_of(x))
+
+    return keras.tree.map_structure(blank, inputs)
 
 
 def _trace(model: keras.Model, inputs: Any) -> Graph:
@@ -89,27 +114,29 @@ def _trace(model: keras.Model, inputs: Any) -> Graph:
     return tracing.trace(forward, variables, keras.tree.flatten(inputs))
 
 
-def _read(graph: Graph, variables: list[int]) -> Flow:
-    flow = Flow()
-    # A tensor either depends on weights alone, or is data. Data map to their latest kernels.
-    weights: dict[Hashable, set[int]] = {
-        x: {v} for x, v in zip(graph.weights, variables, strict=True)
-    }
-    data: dict[Hashable, set[int]] = {x: set() for x in graph.data}
-    for is_product, inputs, outputs in graph.operations:
+def _read(graph: Graph, variables: list[Variable]) -> Flow:
+    # A tensor either depends on weights alone, or is data.
+    weights = {x: {identity(v)} for x, v in zip(graph.weights, variables, strict=True)}
+    # A quantized layer passes its inputs' scale around the product, to meet its kernel's.
+    scales = {identity(v) for v in variables if v.name == "kernel_scale"}
+    data = {x: Step("other", set(), []) for x in graph.data}
+    flow = Flow([*data.values()])
+    latest_kernels: dict[Step, set[int]] = {x: set() for x in flow.steps}
+    for kind, inputs, outputs in graph.operations:
         met = set().union(*(weights.get(x, ()) for x in inputs))
-        taken = [x for x in inputs if x in data]
-        carried = [data[x] for x in taken]
+        kind = "product" if met & scales else kind
+        step = Step(kind, met, [data[x] for x in inputs if x in data])
+        if kind == "lookup":
+            flow.tables |= met
         for x in outputs:
             weights.pop(x, None)
             data.pop(x, None)
-        if not carried:
+        if not step.sources:
             weights |= dict.fromkeys(outputs, met)
             continue
-        flow.used |= met
-        flow.steps.append((met, taken, list(outputs)))
-        if is_product:
-            flow.kernels |= met
-        data |= dict.fromkeys(outputs, met if is_product and met else set().union(*carried))
-    flow.last = set().union(*(data.get(x, ()) for x in graph.outputs))
+        flow.steps.append(step)
+        data |= dict.fromkeys(outputs, step)
+        carried = set().union(*(latest_kernels[x] for x in step.sources))
+        latest_kernels[step] = met if kind == "product" and met else carried
+    flow.last = set().union(*(latest_kernels[data[x]] for x in graph.outputs if x in data))
     return flow

@@ -1,26 +1,20 @@
-"""How many layers lie between a variable and its model's outputs, for `layer_decay`.
+"""How many blocks lie between a variable and its model's outputs, for `layer_decay`."""
 
-A layer counts as one even if it is made of others, as a transformer's block is, since published
-decays are per block. kopt looks inside nested models and stacks of blocks. A layer
-without a matrix, such as a normalization, adds no depth.
-"""
-
-from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 
 import keras
-from keras import layers
 
-from ..backend import Variable, tracing
-from ..backend.keras_internals import identity, own_variables, sublayers
-from . import dataflow
-from .roles import long_axes
+from . import blocks, dataflow
+from .dataflow import Flow, Step
 
-_PARTS_OF_BLOCKS = (layers.MultiHeadAttention, layers.GroupQueryAttention, layers.RNN)
+_MOST_PLAIN_LAYERS = 40
 
 
-def depths(model: keras.Model | None, example: dataflow.Example) -> dict[int, int]:
-    """By each variable's `identity`: the count along its longest path to an output."""
+def depths(
+    model: keras.Model | None, example: dataflow.Example, patterns: Sequence[str]
+) -> dict[int, int]:
+    """By each variable's `identity`. The `patterns`, if any, name the blocks."""
     advice = "`layer_decay` follows the data through the model."
     if model is None:
         raise ValueError(f"{advice} In a custom loop, first call `optimizer.bind(model)`.")
@@ -28,50 +22,39 @@ def depths(model: keras.Model | None, example: dataflow.Example) -> dict[int, in
         flow = dataflow.follow(model, example)
     except dataflow.TraceError as error:
         raise ValueError(f"{advice} If it can't, set the rates by `groups`. {error}") from None
-    units = list(_units(model))
-    unit_of = {
-        identity(v): place
-        for place, unit in enumerate(units)
-        if any(len(long_axes(v)) > 1 for v in unit)
-        for v in unit
-    }
-    found: dict[int, int] = {}
-    ahead: dict[Hashable, frozenset[int]] = {}
-    for met, inputs, outputs in reversed(flow.steps):
-        later = max((ahead.pop(x, frozenset()) for x in outputs), key=len, default=frozenset())
-        own = {unit_of[v] for v in met if v in unit_of}
-        for variable in met:
-            found[variable] = max(found.get(variable, 0), len(later - own))
-        for x in inputs:
-            ahead[x] = max(ahead.get(x, frozenset()), later | own, key=len)
-    # A unit's variables belong together, even those that the pass didn't use.
-    for unit in units:
-        keys = [identity(v) for v in unit]
-        found |= dict.fromkeys(keys, max((found.get(key, 0) for key in keys), default=0))
+    if patterns:
+        return _along_longest_paths(flow, blocks.named(model, flow, patterns))
+    block_of, is_residual = blocks.find(model, flow)
+    found = _along_longest_paths(flow, block_of)
+    if not is_residual and (deepest := max(found.values(), default=0)) > _MOST_PLAIN_LAYERS:
+        raise ValueError(
+            f"kopt can't tell the blocks of {model.name}, so `layer_decay` would count {deepest} "
+            "single layers, and the lowest would hardly learn. Say which layers belong together, "
+            r'as in `layer_decay_blocks=[r"block\d+"]`: those with the same match in their names.'
+        )
     return found
 
 
-def _units(layer: keras.Layer) -> Iterator[list[Variable]]:
-    """The variables of each layer that counts as one."""
-    if native := tracing.native_weights(layer):
-        modules: dict[str, list[Variable]] = {}
-        for v in layer.weights:
-            modules.setdefault(native[identity(v)][0].rpartition("/")[0], []).append(v)
-        yield from modules.values()
-    elif isinstance(layer, keras.Model) or _holds_a_stack(layer):
-        yield from ([v] for v in own_variables(layer))
-        for inner in sublayers(layer):
-            yield from _units(inner)
-    else:
-        yield layer.weights
-
-
-def _holds_a_stack(layer: keras.Layer) -> bool:
-    inner = sublayers(layer)
-    blocks = Counter(
-        type(x)
-        for x in inner
-        if any(y.weights for y in sublayers(x)) and not isinstance(x, _PARTS_OF_BLOCKS)
-    )
-    is_stack = max(blocks.values(), default=0) > 1 and not isinstance(layer, layers.Bidirectional)
-    return is_stack or any(map(_holds_a_stack, inner))
+def _along_longest_paths(flow: Flow, block_of: dict[int, Hashable]) -> dict[int, int]:
+    """Only a block with a kernel counts. A norm outside of any has the depth of the one before."""
+    counted = {block_of[v] for v in flow.kernels}
+    within: dict[Step, Hashable] = {}
+    entered: dict[Step, int] = {}  # When the data last met a variable of that block.
+    for place, step in enumerate(flow.steps):
+        own = [(place, block_of[v]) for v in step.variables if block_of[v] in counted]
+        before = [(entered[x], within[x]) for x in step.sources]
+        entered[step], within[step] = max(own or before or [(-1, None)], key=lambda x: x[0])
+    found: dict[int, int] = defaultdict(int)
+    # For each block that may come next: the most blocks from there to an output, with itself.
+    ahead: dict[Step, dict[Hashable, int]] = defaultdict(dict)
+    for step in reversed(flow.steps):
+        paths = ahead.pop(step, {})
+        depth = max((n - (block == within[step]) for block, n in paths.items()), default=0)
+        for v in step.variables:
+            found[v] = max(found[v], depth)
+        if step.kind == "product" and step.variables:
+            paths = {within[step]: depth + 1}
+        for source in step.sources:
+            known = ahead[source]
+            known |= {block: n for block, n in paths.items() if n > known.get(block, 0)}
+    return found

@@ -1,6 +1,7 @@
 """What a model's layers say about their variables."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -27,40 +28,59 @@ class Member:
     Attributes:
         names: Its path through the nested layers, such as `model/backbone/dense/kernel`. A shared
             layer's variable has several.
+        address: Its place in the model, whatever the layers are called and whichever are frozen.
+            Keras loads weights by such places.
+        layer: The one that made it.
     """
 
     variable: Variable
     names: list[str]
     role: Role
+    address: str
+    layer: keras.Layer
 
 
 def members(model: keras.Layer) -> dict[int, Member]:
     """By each variable's `identity`."""
     found: dict[int, Member] = {}
-    for name, variable, role in _walk(model, model.name):
-        role = role if len(long_axes(variable)) > 1 else OTHER
-        found.setdefault(identity(variable), Member(variable, [], role)).names.append(name)
+    for member in _walk(model, model.name, ""):
+        known = found.setdefault(identity(member.variable), member)
+        if known is not member:
+            known.names += member.names
     return found
 
 
-def _walk(layer: keras.Layer, path: str) -> Iterator[tuple[str, Variable, Role]]:
+def _walk(layer: keras.Layer, path: str, address: str) -> Iterator[Member]:
     # Inner layers first: the layer that made a variable knows its role best.
+    counts: Counter[str] = Counter()
     for inner in sublayers(layer):
-        yield from _walk(inner, f"{path}/{inner.name}")
+        # A loaded functional model is a `Functional`, whichever class it was saved as.
+        kind = "Model" if isinstance(inner, keras.Model) else type(inner).__name__
+        counts[kind] += 1
+        yield from _walk(inner, f"{path}/{inner.name}", f"{address}{kind}{counts[kind]}/")
     native = tracing.native_weights(layer)
     for variable in own_variables(layer):
+        name, role = variable.name, _role(layer, variable)
         if identity(variable) in native:
-            name, kind, axes = native[identity(variable)]
-            role = Role(None, axes, is_kernel=True) if kind == "kernel" else Role(kind, axes)
-            yield f"{path}/{name}", variable, role
-        elif _holds_experts(layer):
-            role = Role("hidden", (1,), (0,)) if len(variable.shape) == 3 else OTHER
-            yield f"{path}/{variable.name}", variable, role
-        elif (axes := _input_axes(layer, variable)) is not None:
-            role = Role(None, axes, _batch_axes(layer, variable), is_kernel=True)
-            yield f"{path}/{variable.name}", variable, role
-        else:
-            yield f"{path}/{variable.name}", variable, by_convention(variable)
+            name, found, axes = native[identity(variable)]
+            role = Role(None, axes, is_kernel=True) if found == "kernel" else Role(found, axes)
+        # A layer with one output has a kernel of one column.
+        is_matrix = len(variable.shape) > 1 and (role.is_kernel or role.kind == "embedding")
+        role = role if is_matrix or len(long_axes(variable)) > 1 else OTHER
+        counts[stem := re.sub(r"_\d+$", "", name)] += 1
+        yield Member(variable, [f"{path}/{name}"], role, f"{address}{stem}{counts[stem]}", layer)
+
+
+def _role(layer: keras.Layer, variable: Variable) -> Role:
+    if _holds_experts(layer):
+        return Role("hidden", (1,), (0,)) if len(variable.shape) == 3 else OTHER
+    if (axes := _input_axes(layer, variable)) is not None:
+        return Role(None, axes, _batch_axes(layer, variable), is_kernel=True)
+    if isinstance(layer, layers.Embedding) and variable.name == "embeddings":
+        return Role("embedding", (0,))
+    if variable.name == "reverse_embeddings":
+        return Role("output", (0,))
+    return by_convention(variable)
 
 
 def _holds_experts(layer: keras.Layer) -> bool:
@@ -88,7 +108,8 @@ def _batch_axes(layer: keras.Layer, variable: Variable) -> tuple[int, ...]:
 
 def _input_axes(layer: keras.Layer, variable: Variable) -> tuple[int, ...] | None:
     """For the kernel of one of Keras's layers."""
-    if "kernel" not in variable.name:
+    # A quantized layer also has a `kernel_scale`.
+    if not re.search("kernel(_[ab])?$", variable.name):
         return None
     if variable.name == "lora_kernel_b":
         return (0,)

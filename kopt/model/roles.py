@@ -11,6 +11,8 @@ from ..rules.matrices import Matrix
 from .selection import path_of
 
 Kind = Literal["hidden", "output", "embedding", "other"]
+ROLES: dict[str, Kind] = {"vector": "other", **{kind: kind for kind in get_args(Kind)}}
+"""The kind that each of a user's words stands for."""
 Axes = tuple[int, ...]
 _KERAS_VECTORS = re.compile(r"bias|gamma|beta|alpha|scale")
 
@@ -41,29 +43,30 @@ OTHER = Role("other", ())
 
 def set_role(
     variable: Variable,
-    kind: Kind,
+    kind: Kind | Literal["vector"],
     input_axes: Sequence[int] | None = None,
     batch_axes: Sequence[int] | None = None,
 ) -> None:
-    """Say what a variable is, where Muon, SOAP or Shampoo can't tell. Do so before training.
+    """Say what a variable is, where kopt can't tell. Do so before training.
 
     Args:
         variable: A weight, such as one that your own layer has just added.
-        kind: "hidden" or "output" for a kernel, "embedding" for a table, or "other".
+        kind: "hidden" or "output" for a kernel, "embedding" for a table, and "vector" or
+            "other" for a bias, a norm's scale and the like.
         input_axes: The axes that face the layer's inputs. By default, those that its layer says,
             or else all but the last and the batch axes.
         batch_axes: The axes along which it holds separate matrices, such as one for each expert.
             By default, those that its layer says. With `[]`, it is one matrix.
     """
-    if kind not in get_args(Kind):
-        raise ValueError(f"`kind` must be one of {get_args(Kind)}. Received: kind={kind!r}")
+    if kind not in ROLES:
+        raise ValueError(f"`kind` must be one of {[*ROLES]}. Received: kind={kind!r}")
     inputs, batch = (
         _axes(variable, "input_axes", input_axes),
         _axes(variable, "batch_axes", batch_axes),
     )
     if both := {*(inputs or ())} & {*(batch or ())}:
         raise ValueError(f"Axis {min(both)} can't be in both `input_axes` and `batch_axes`.")
-    variable._kopt_role = kind, inputs, batch
+    variable._kopt_role = ROLES[kind], inputs, batch
 
 
 def _axes(variable: Variable, name: str, given: Sequence[int] | None) -> Axes | None:
@@ -140,5 +143,5 @@ def cannot_tell(variable: Variable, role: Role, what: str) -> ValueError:
         "optimizer is built before `compile` or used without it, first call "
         "`optimizer.bind(model)`. Otherwise say what it is, as in "
         '`kopt.set_role(variable, "hidden", input_axes=[0])`; the other kinds are "output", '
-        f'"embedding" and "other". {role.trace_error}'.strip()
+        f'"embedding" and "vector". {role.trace_error}'.strip()
     )

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from ..backend import Variable
-from ..backend.keras_internals import identity
+from ..backend.keras_internals import automatic_names, identity
 
 Pattern = str | int
 Names = Sequence[Sequence[str]]
@@ -21,20 +21,25 @@ def matches(pattern: Pattern, names: Names) -> set[int]:
 
     As in Keras, a pattern is searched for in each variable's own name. It also selects the layers
     and models that it names in full, so "head" takes that layer and leaves "multi_head_attention".
-    Only if neither finds anything is it searched for anywhere in the path. An integer is a
-    position.
+    The number that Keras gave a layer may be left out, unless the pattern is anchored as "^dense$"
+    is. An integer is a position.
     """
     if isinstance(pattern, int):
         return {pattern} & set(range(len(names)))
     regex = re.compile(pattern)
+    stems = set() if pattern[:1] + pattern[-1:] == "^$" else automatic_names()
+
+    def unnumbered(part: str) -> str:
+        stem, _, number = part.rpartition("_")
+        return stem if number.isdigit() and stem in stems else part
 
     def is_named(path: str) -> bool:
         parts = path.split("/")
-        runs = ("/".join(parts[i:j]) for j in range(len(parts) + 1) for i in range(j))
+        spans = [(i, j) for j in range(len(parts) + 1) for i in range(j)]
+        runs = ("/".join(x[i:j]) for x in (parts, [*map(unnumbered, parts)]) for i, j in spans)
         return bool(regex.search(parts[-1])) or any(map(regex.fullmatch, runs))
 
-    named = {i for i, paths in enumerate(names) if any(map(is_named, paths))}
-    return named or {i for i, paths in enumerate(names) if regex.search(paths[0])}
+    return {i for i, paths in enumerate(names) if any(map(is_named, paths))}
 
 
 def select(
@@ -49,6 +54,8 @@ def select(
                 if is_whole_model
                 else " To name nested models and frozen layers, first call `optimizer.bind(model)`."
             )
+            if isinstance(pattern, str) and any(re.search(pattern, x[-1]) for x in names):
+                hint = f" For every layer with that in its name, write '.*({pattern}).*'.{hint}"
             raise ValueError(
                 f"`{argument}`: {pattern!r} matches no variable of {', '.join(shown)}.{hint}"
             )

@@ -66,6 +66,7 @@ class Hyperparameters:
         return algebra.matmul(a, b, self.precision)
 
 
+Constraint: TypeAlias = Callable[[Tensor], Tensor]
 Step: TypeAlias = Callable[[Tensor, Tensor, State, Hyperparameters], Update]
 
 
@@ -89,6 +90,7 @@ class Rule:
     share: Callable[[State, Hyperparameters], State]
     to_average: Step
     to_training: Step
+    constrain: Callable[[Constraint, Tensor, State, Hyperparameters], Update] | None
     elementwise: bool
     packable: bool
     stackable: bool
@@ -97,6 +99,8 @@ class Rule:
     applies_weight_decay: bool
     keeps_average: bool
     precise_state: Collection[str]
+    squared_state: Collection[str]
+    largest_gradient: float | None
     lazy: bool
     linear: bool = False
 

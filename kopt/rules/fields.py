@@ -26,6 +26,7 @@ class Field:
         annotation: Its type, for the stubs that editors read.
         expected: Its valid values in words, for errors.
         on_gpu: For `matmul_dtype`, what "auto" means on a GPU.
+        follows: Another field, whose value a group gives this one too, unless it gives both.
     """
 
     default: Any
@@ -37,6 +38,7 @@ class Field:
     fixed_at: Stage = "build"
     shared: bool = False
     on_gpu: str = "float32"
+    follows: str | None = None
 
     def check(self, name: str, value: Any) -> Any:
         if storage.is_variable(value):
@@ -64,6 +66,7 @@ def number(
     whole: bool = False,
     fixed_at: Stage = "build",
     shared: bool = False,
+    follows: str | None = None,
 ) -> Any:
     """Declare a hyperparameter. It reaches the rule as a tensor, and can change at any time.
 
@@ -75,6 +78,7 @@ def number(
         whole: Whether it must be an integer.
         fixed_at: After this stage, a number that is off can't be turned on.
         shared: Whether it concerns all variables together, so that no group can have its own.
+        follows: The name of another number. A group that gives only that one sets both.
     """
     low, high = (float(end) for end in within[1:-1].split(","))
     optional = optional or neutral is not None or default is None
@@ -95,7 +99,8 @@ def number(
     expected = f"{'an integer' if whole else 'a number'} in {within}"
     expected += " or None" if optional else ""
     annotation = ("int" if whole else "float") + (" | None" if optional else "")
-    return Field(default, annotation, expected, parse, True, neutral, fixed_at, shared)
+    field = Field(default, annotation, expected, parse, True, neutral, fixed_at, shared)
+    return replace(field, follows=follows)
 
 
 def flag(default: bool) -> Any:

@@ -40,6 +40,7 @@ COMMON = Declaration(
         "exclude_from_weight_decay": patterns(),
         "groups": group_list(),
         "layer_decay": number(None, "(0, 1]", neutral=1.0),
+        "layer_decay_blocks": patterns(),
         "state_dtype": choice("float32", "bfloat16", "int8"),
         "skip_nonfinite": flag(False),
         "clipnorm": number(None, POSITIVE, neutral=math.inf, fixed_at="step"),
@@ -72,9 +73,11 @@ DESCRIPTIONS = """
         in the equations.
     exclude_from_weight_decay: Patterns for the variables or layers that don't decay, such as
         `["bias", "gamma"]`.
-    groups: Each `kopt.Group` gives other hyperparameters to the variables that it names.
-    layer_decay: Multiply the rate by this once for each layer between a variable and the
+    groups: Each `kopt.Group` gives other hyperparameters to the variables that it selects.
+    layer_decay: Multiply the rate by this once for each block between a variable and the
         model's outputs.
+    layer_decay_blocks: Regular expressions that name the blocks, where kopt can't tell them. The
+        variables whose paths have the same match are one block.
     state_dtype: "bfloat16" halves the state of large tensors, and "int8" quarters it.
     skip_nonfinite: Whether to skip a step whose gradient has a NaN or an infinity.
         `skipped_steps` counts them.

@@ -6,38 +6,49 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+from ..model.roles import ROLES
 from ..rules.fields import Field, parse_patterns
 
 
 class Group:
     """Other hyperparameters for some of the variables, for an optimizer's `groups`.
 
-        kopt.AdamW(1e-3, groups=[kopt.Group("backbone", rate_scale=0.1, weight_decay=0)])
+        kopt.AdamW(1e-3, groups=[kopt.Group("backbone", rate_scale=0.1)])
+        kopt.AdamW(1e-3, groups=[kopt.Group(role="vector", weight_decay=0)])
 
     A variable can be in several groups. For each setting, the last one that gives it wins. The
     settings are attributes, which you can change at any time: `group.rate_scale = 0.5`.
 
     Args:
         patterns: One or more names of variables, layers or nested models, or regular expressions.
+        role: "vector" for biases and norms, "embedding", "hidden" or "output". With `patterns`
+            too, it takes the variables that have this role among those that are named.
         **settings: `rate_scale`, a factor on the learning rate, and any of the optimizer's numbers,
             such as `weight_decay` or `beta_2`.
     """
 
     patterns: tuple[str | int, ...]
+    role: str | None
     settings: dict[str, Any]
     subscribers: "weakref.WeakSet[Any]"  # The `Settings` to refresh after a change.
 
-    def __init__(self, patterns: str | Iterable[str | int], **settings: Any) -> None:
+    def __init__(
+        self, patterns: str | Iterable[str | int] = (), *, role: str | None = None, **settings: Any
+    ) -> None:
         try:
             parsed = parse_patterns(patterns)
         except (TypeError, re.error):
-            parsed = ()
-        if not parsed:
+            parsed = None
+        if parsed is None or not (parsed or role):
             raise ValueError(
-                "A group needs one or more names or regular expressions. "
+                "A group needs one or more names or regular expressions, or a `role`. "
                 f"Received: patterns={patterns!r}"
             )
-        vars(self).update(patterns=parsed, settings=settings, subscribers=weakref.WeakSet())
+        if role not in (None, *ROLES):
+            raise ValueError(f"A group's `role` must be one of {[*ROLES]}. Received: role={role!r}")
+        vars(self).update(
+            patterns=parsed, role=role, settings=settings, subscribers=weakref.WeakSet()
+        )
 
     def __getattr__(self, name: str) -> Any:
         if name not in vars(self).get("settings", ()):
@@ -60,15 +71,18 @@ class Group:
             subscriber.refresh()
 
     def get_config(self) -> dict[str, Any]:
-        return {"patterns": list(self.patterns), **self.settings}
+        role = {"role": self.role} if self.role else {}
+        return {"patterns": list(self.patterns), **role, **self.settings}
 
     def __reduce__(self) -> Any:
         return functools.partial(Group, **self.get_config()), ()
 
     def __repr__(self) -> str:
-        patterns = self.patterns[0] if len(self.patterns) == 1 else list(self.patterns)
-        settings = "".join(f", {name}={value!r}" for name, value in self.settings.items())
-        return f"kopt.Group({patterns!r}{settings})"
+        config = self.get_config()
+        patterns = config.pop("patterns")
+        first = [repr(patterns[0] if len(patterns) == 1 else patterns)] if patterns else []
+        named = [f"{name}={value!r}" for name, value in config.items()]
+        return f"kopt.Group({', '.join(first + named)})"
 
 
 def group_list() -> Field:

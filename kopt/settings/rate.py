@@ -30,6 +30,7 @@ class Rate:
         was_given: Whether the constructor was passed a rate.
         is_in_fit: Whether `fit` is running, or another loop that has called `fit_to`.
         span: For a schedule without `steps`: the first update of its `fit`, and their number.
+        pace: The calls of `apply` for each batch of `fit`, as last seen.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class Rate:
         self.optimizers, self._settings, self.was_given = [optimizer], settings, was_given
         self.source, self.is_in_fit = internals.rate_source(optimizer), False
         self.span: Variable | None = None
+        self.pace = 1.0
         self._typed = 0.0 if callable(rate) else rate
         # On JAX, Keras has passed a float64 rate through float32.
         if callable(rate) or self.source.dtype == "float64":
@@ -90,6 +92,7 @@ class Rate:
             self.source.assign(rate)
         else:
             self._typed = RATE.check("learning_rate", rate)
+            self._settings.before_change()
             self.source.assign(storage.as_tensor(self._typed, self.source.dtype))
 
     def as_typed(self) -> float:
@@ -113,15 +116,21 @@ class Rate:
             value = storage.as_tensor(self.as_typed(), dtype)
             self._set_source(internals.new_variable("learning_rate", value))
 
+    def calls(self) -> int:
+        """How many steps `apply` has taken."""
+        return int(ops.convert_to_numpy(internals.call_counter(self.optimizers[-1])))
+
     def fit_to(self, batches_done: int, batches: int) -> None:
         """Tell a schedule without `steps` how long the training is, and how much of it is done."""
         if not schedules.fits_itself(self.source) or self.span is None:
             return
         if not batches:
             raise ValueError(f"{self.source.needs_steps()} Or give `fit` its `steps_per_epoch`.")
-        calls = int(ops.convert_to_numpy(internals.call_counter(self.optimizers[-1])))
-        first = calls - batches_done
-        start, end = (x // self._settings.batches_per_update for x in (first, first + batches))
+        calls = self.calls()
+        # A new optimizer resumes nothing, whichever epoch it starts at.
+        first = max(calls - round(self.pace * batches_done), 0)
+        last = calls + round(self.pace * (batches - batches_done))
+        start, end = (x // self._settings.batches_per_update for x in (first, last))
         self.span.assign(np.array([start, end - start]))
 
     def require_length(self) -> None:

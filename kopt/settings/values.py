@@ -29,6 +29,7 @@ class Settings:
     its value, and a number that is off stays off. Such a change is refused, never ignored.
 
     Attributes:
+        before_change: Called before a new value, or a new rate, is stored for the compiled step.
         cohorts: The settings for each combination of groups that some variable is in.
         stages: Those that the optimizer has reached.
     """
@@ -36,6 +37,7 @@ class Settings:
     def __init__(self, fields: Mapping[str, Field], given: Values, check: Check) -> None:
         self.fields, self._check = dict(fields), check
         self.values: dict[str, Any] = {}
+        self.before_change: Callable[[], None] = lambda: None
         self.on_change: Callable[[], None] = lambda: None
         self.cohorts: dict[Membership, Settings] = {}
         self.stages: set[Stage] = set()
@@ -112,6 +114,7 @@ class Settings:
         for membership, cohort in self.cohorts.items():
             for name, value in self._values_within(membership).items():
                 cohort._take(name, value)
+        self.before_change()
         self.on_change()
 
     def _field_for_group(self, name: str) -> Field:
@@ -128,7 +131,9 @@ class Settings:
     def _values_within(self, membership: Membership) -> dict[str, Any]:
         values = self.values | {"rate_scale": 1.0, "groups": ()}
         for place in membership:
-            values |= self.groups[place].settings
+            given = self.groups[place].settings
+            followers = {k: x.follows for k, x in self.fields.items() if x.follows in given}
+            values |= {name: given[str(leader)] for name, leader in followers.items()} | given
         return values
 
     def form_cohorts(self, memberships: Iterable[Membership]) -> None:

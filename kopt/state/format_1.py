@@ -14,14 +14,23 @@ Described = Sequence[tuple[str, Sequence[int]]]
 
 def resolved(variables: Described, patterns: Mapping[str, Sequence[Pattern]]) -> Resolved:
     """What format 1 resolved, from each variable's path and shape."""
-    names = [[path] for path, _ in variables]
+    paths = [path for path, _ in variables]
     selected: dict[str, list[Any]] = {}
     for argument, given in patterns.items():
-        found = [selection.matches(pattern, names) for pattern in given]
+        found = [_matches(pattern, paths) for pattern in given]
         # Otherwise the patterns are for another model than the one that was saved.
         if all(found):
             selected[argument] = [list(given), sorted(set().union(*found))]
     return {"roles": _roles(variables), "depths": [], "selected": selected}
+
+
+def _matches(pattern: Pattern, paths: list[str]) -> set[int]:
+    """Numbers were part of a name, and what named nothing was searched for in the whole path."""
+    if isinstance(pattern, int):
+        return selection.matches(pattern, [[path] for path in paths])
+    named = selection.matches(f"^(?:{pattern})$", [[path] for path in paths])
+    named |= {i for i, path in enumerate(paths) if re.search(pattern, path.rpartition("/")[2])}
+    return named or {i for i, path in enumerate(paths) if re.search(pattern, path)}
 
 
 def _roles(variables: Described) -> list[list[Any]]:

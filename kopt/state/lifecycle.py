@@ -14,7 +14,7 @@ from ..engine.averages import AVERAGE
 from ..engine.buckets import Traits
 from ..engine.memory import SUM, Layout, Memory
 from ..engine.step import Engine
-from ..model import selection
+from ..model import adapters, selection
 from ..model.binding import Binding, Resolved
 from ..rules import decayed
 from ..settings.rate import Rate
@@ -43,6 +43,13 @@ class OptimizerState:
         # What was loaded before `build`, and the progress to go back to if that doesn't fit.
         self._loaded: Arrays = {}
         self._progress_before_loading: Arrays = {}
+        # LoRA's saved matrices. None once the model's are known to be alive.
+        self._adapters: Arrays | None = {}
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether loaded state waits for `build`."""
+        return bool(self._loaded)
 
     def build(self, variables: list[Variable]) -> None:
         for v in variables:
@@ -71,6 +78,14 @@ class OptimizerState:
             except MisfitError as reason:
                 self._warn_of_fresh_start(reason)
                 self._set_progress(self._progress_before_loading)
+        self.revive_adapters(is_final=False)
+
+    def revive_adapters(self, is_final: bool = True) -> None:
+        """Keras may load a layer after the optimizer, so this runs once more before training."""
+        if self._adapters is not None and self._optimizer.built and not internals.is_stateless():
+            with stepping.eagerly():
+                adapters.revive(self._binding.model(), self.engine.memory.weights, self._adapters)
+            self._adapters = None if is_final else self._adapters
 
     def begin_step(self) -> None:
         """From the first step on, whatever that step is compiled for is fixed."""
@@ -90,26 +105,31 @@ class OptimizerState:
         try:
             name = "exclude_from_weight_decay"
             excluded = binding.select(name, settings.values[name], variables)
-            members = [
-                binding.select(f"groups[{place}]", group.patterns, variables)
-                for place, group in enumerate(settings.groups)
-            ]
+            members = [self._members(place, variables) for place in range(len(settings.groups))]
             memberships = [
                 tuple(place for place, own in enumerate(members) if i in own)
                 for i in range(len(variables))
             ]
             plans = rule.plan(variables)
             settings.form_cohorts(memberships)
-            depths = binding.depths(variables) if settings.is_on_anywhere("layer_decay") else []
+            depths = []
+            if settings.is_on_anywhere("layer_decay"):
+                depths = binding.depths(variables, settings.values["layer_decay_blocks"])
         except ValueError as error:
             if not defer_errors:
                 raise
             self._layout_error = str(error)
             return Layout(variables, [Traits()] * len(variables), [])
-        # Outside TensorFlow, only its name tells that a variable is read by rows.
-        lazy = [rule.lazy and v.name == "embeddings" for v in variables]
+        lazy = binding.tables(variables) if rule.lazy else [False] * len(variables)
         decays = [i not in excluded for i in range(len(variables))]
         return Layout(variables, list(map(Traits, plans, decays, lazy, memberships)), depths)
+
+    def _members(self, place: int, variables: list[Variable]) -> set[int]:
+        """The positions of the variables in one of the groups."""
+        group, found = self._settings.groups[place], set(range(len(variables)))
+        if group.patterns:
+            found &= self._binding.select(f"groups[{place}]", group.patterns, variables)
+        return found & self._binding.with_role(group.role, variables) if group.role else found
 
     def _new_engine(self, layout: Layout) -> Engine:
         rule = replace(decayed(self._optimizer.as_rule()), stackable=self._optimizer.stackable)
@@ -141,9 +161,15 @@ class OptimizerState:
         return (self._loaded or saving.export(about, memory, self._binding)) | self._progress()
 
     def load(self, store: Any) -> None:
+        self._adapters = {}
+        self._load(store)
+        self.revive_adapters(is_final=False)
+
+    def _load(self, store: Any) -> None:
         try:
             if not (arrays := saving.read(store, self._optimizer.algorithm_name)):
                 return
+            self._adapters = {k: x for k, x in arrays.items() if k.startswith(adapters.PREFIX)}
             if self._optimizer.built:
                 self._restore(arrays)
             else:
@@ -166,15 +192,36 @@ class OptimizerState:
     def _restore(self, arrays: Arrays) -> None:
         """Restore all of the state, with the roles that it was trained with, or none of it."""
         weights = self.engine.memory.weights
-        if (sources := saving.pair_up(arrays, weights)) is None:
-            return
+        if not saving.header_of(arrays)["variables"]:
+            return  # It was saved before `build`.
+        paired = saving.pair_up(arrays, weights, self._binding)
+        if len(sources := [x for x in paired if x is not None]) < len(paired):
+            return self._restore_some(arrays, paired)
         own = self._binding.export(weights)
         try:
             self._lay_out_as(saving.resolved(arrays, self._settings), sources)
-            saving.restore(self.engine.memory, arrays, sources)
+            saving.restore(self.engine.memory, arrays, sources, self.engine.rule.squared_state)
         except MisfitError:
             self._lay_out_as(own, range(len(weights)))
             raise
+
+    def _restore_some(self, arrays: Arrays, paired: list[int | None]) -> None:
+        """The variables that the file lacks start as if they had missed every update so far."""
+        memory = self.engine.memory
+        new = [w for w, source in zip(memory.weights, paired, strict=True) if source is None]
+        reason = f"it lacks {len(new)} of the variables, such as {selection.path_of(new[0])}"
+        if self._settings.values["use_ema"] or self._layout_error:
+            raise MisfitError(f"{reason}. {saving.REBUILD}")
+        memory.reset()
+        fresh = saving.export({}, memory, self._binding)
+        fresh["missed"] = fresh["missed"] + arrays["calls"] // self._settings.batches_per_update
+        whole, sources = saving.completed(arrays, paired, fresh)
+        saving.restore(memory, whole, sources, self.engine.rule.squared_state)
+        warnings.warn(
+            f"{self._optimizer.algorithm_name} resumes from the saved state, but {reason}. Each of "
+            f"those starts afresh. {saving.REBUILD}.",
+            stacklevel=2,
+        )
 
     def _lay_out_as(self, resolved: Resolved, sources: Sequence[int]) -> None:
         if "step" in self._settings.stages:
@@ -197,6 +244,7 @@ class OptimizerState:
             arrays["learning_rate"] = np.array(self._rate.as_typed())
         if self._rate.span is not None:
             arrays["span"] = saving.to_array(self._rate.span)
+            arrays["pace"] = np.array(self._rate.pace)
         return arrays
 
     def _set_progress(self, arrays: Arrays) -> None:
@@ -205,3 +253,4 @@ class OptimizerState:
             self._rate.set(float(arrays["learning_rate"]))
         if "span" in arrays and self._rate.span is not None:
             self._rate.span.assign(arrays["span"])
+            self._rate.pace = float(arrays.get("pace", 1))

@@ -2,6 +2,7 @@
 
 import pickle
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -100,6 +101,39 @@ def multi_optimizer(make: Subject) -> None:
     assert_same("its share", fit(network), train(make(), own))
 
 
+def batch_by_batch(make: Subject) -> None:
+    """`train_on_batch` = `fit`, also in the weights that it leaves to predict with."""
+    network = model(make())
+    for batch in EXAMPLES.reshape(-1, BATCH, harness.SIZE):
+        network.train_on_batch(batch, batch[:, 0])
+    assert_same("after `train_on_batch`", values(network.weights), train(make()))
+
+
+def other_frozen_weights(make: Subject) -> None:
+    """Loaded state follows its variable, and one that had none starts as if new."""
+
+    def without(frozen: str) -> keras.Model:
+        network = model(make())
+        for w in network.weights:
+            w.trainable = w.name != frozen
+        network.optimizer.build(network.trainable_weights)
+        return network
+
+    def go_on(network: keras.Model) -> harness.Weights:
+        network.optimizer.swap_weights(averaged=False)
+        return train(network.optimizer, network.trainable_weights, steps=range(3))
+
+    harness.needs(not without("").optimizer.state.engine.memory.shared, "its variables share state")
+    before, after = without("bias_0"), without("bias_2")
+    train(before.optimizer, before.trainable_weights, steps=range(3))
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        before.save_weights(Path(folder, "a.weights.h5"))
+        after.load_weights(Path(folder, "a.weights.h5"))
+    new = [w for w in harness.variables() if w.name == "bias_0"]
+    expected = {"bias_1": go_on(before)["bias_1"]} | train(make(), new, steps=range(3))
+    assert_same("with another weight frozen", go_on(after), expected)
+
+
 def resuming(make: Subject) -> None:
     """Uninterrupted = resumed, bit for bit: `.keras`, `.weights.h5`, pickle, `BackupAndRestore`."""
 
@@ -128,6 +162,12 @@ def resuming(make: Subject) -> None:
             require(found.keys() == original.keys(), f"{how} lost variables")
             for key, x in found.items():
                 require(np.array_equal(x, original[key]), f"{how} changed variable {key}")
+
+        waiting = make.resumable_model()
+        waiting.load_weights(folder / "end.weights.h5")
+        assert_same(
+            "not built when loading", fit(waiting, EPOCH), fit(network, EPOCH), exactly=True
+        )
 
         network.load_weights(folder / "start.weights.h5")
         backup = str(folder / "backup")

@@ -61,6 +61,11 @@ class Subject:
             setattr(optimizer, name, value)
         return optimizer
 
+    def decays(self) -> list[str]:
+        """The settings that a group's `weight_decay` gives."""
+        fields = self().settings.fields
+        return [name for name, x in fields.items() if "weight_decay" in (name, x.follows)]
+
     def schedule(self) -> Any:
         return keras.optimizers.schedules.ExponentialDecay(self.rate, 1, 0.8)
 

@@ -67,6 +67,17 @@ def extreme_gradients(make: Subject) -> None:
         require(
             np.isfinite(after(scale)["matrix"]).all(), f"gradients near {scale:g} gave NaN or inf"
         )
+    weights, optimizer = variables()[:3], make()
+    step = harness.stepper(optimizer, weights, "fused")
+    for number in range(STEPS):
+        grads = [np.ones(w.shape, "float32") for w in weights]
+        for g in grads[:2] if number in (0, 6) else ():
+            g.flat[0] = 1e30 if number else 1e20
+        step([*map(ops.convert_to_tensor, grads)])
+    # Infinite state would hold its weight still for good.
+    for v in (*weights, *optimizer.variables):
+        is_finite = v.name == "hyperparameters" or ops.all(ops.isfinite(v))
+        require(is_finite, f"one gradient of 1e20 or 1e30 left NaN or inf in {v.name}")
     # A power of two, which changes no digit.
     gap = harness.distance(after(2.0**80, clipnorm=1), after(1, clipnorm=1))
     require(gap < 1e-6, f"clipping a gradient near 1e24 was off by {gap:.3g}")

@@ -154,12 +154,17 @@ def float64_weights(make: Subject) -> None:
 
 
 def weight_decay(make: Subject) -> None:
-    """Decay acts, except on the variables that are excluded, and a wrong name is an error."""
+    """Decay acts, except where an exclusion or a group spares it, and a wrong name is an error."""
     plain = train(make(weight_decay=None), steps=range(3))
     decayed = train(make(weight_decay=1.0, exclude_from_weight_decay=["bias"]), steps=range(3))
     require(np.any(decayed["matrix"] != plain["matrix"]), "weight_decay=1 changed nothing")
     spared = train(make(weight_decay=1.0, exclude_from_weight_decay=list(START)), steps=range(3))
     assert_same("with everything excluded", spared, plain)
+    decays = dict.fromkeys(make.decays(), 1.0)
+    groups = [{"role": role, "weight_decay": 0} for role in ("vector", "embedding", "hidden")]
+    assert_same(
+        "with every role spared", train(make(**decays, groups=groups), steps=range(3)), plain
+    )
     with contextlib.suppress(ValueError):
         make(exclude_from_weight_decay=["no_such_layer"]).build(variables())
         raise AssertionError("an exclusion that matches nothing was accepted")
@@ -200,13 +205,28 @@ def outside_weights(make: Subject) -> None:
 
 
 def constraints(make: Subject) -> None:
-    """A constraint holds after every step, and in the averaged weights."""
+    """A constraint holds after every step and in every average, and a minimum on it is kept."""
     weights, optimizer = variables(), make(use_ema=True)
     for w in weights:
         w.constraint = keras.constraints.NonNeg()
     for finalize in (False, True):
         end = train(optimizer, weights, steps=range(3), finalize=finalize)
         require(all(np.all(x >= 0) for x in end.values()), "`NonNeg` weights went below 0")
+
+    weights, optimizer = variables()[1:5], make()
+    unit, *bounded = weights
+    unit.constraint = keras.constraints.UnitNorm()
+    for w in bounded[:2]:
+        w.constraint = keras.constraints.NonNeg()
+        w.assign(ops.zeros(w.shape))
+    step = harness.stepper(optimizer, weights, "fused")
+    for number in range(STEPS):
+        step([*harness.gradients([unit], number), *(ops.ones(w.shape) for w in bounded)])
+    optimizer.swap_weights(averaged=True)
+    left = max(x.max() for x in values(bounded[:2]).values())
+    require(left == 0, f"weights that were pushed against 0 moved away from it, to {left:.3g}")
+    lengths = np.linalg.norm(values([unit])[unit.name], axis=0)
+    require(np.allclose(lengths, 1, atol=1e-5), f"`UnitNorm` weights have the norms {lengths}")
 
 
 def gradient_tape(make: Subject) -> None:

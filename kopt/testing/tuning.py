@@ -16,7 +16,7 @@ def groups(make: Subject) -> None:
         for name, value in make().settings.values.items()
         if fields[name].is_number and not fields[name].shared and value and 0 < value < 1
     }
-    own |= {"weight_decay": 0.3, "clipnorm": 1.0}
+    own |= dict.fromkeys(make.decays(), 0.3) | {"clipnorm": 1.0}
     optimizer, weights = make(), variables()
     optimizer.build(weights)
     # If all variables share state, a group affects the others unless its rate is 0.
@@ -35,7 +35,7 @@ def groups(make: Subject) -> None:
 
 
 def small_state(make: Subject) -> None:
-    """State in bfloat16 or int8 keeps near the float32 result, and is saved exactly."""
+    """State in bfloat16 or int8 keeps near float32's, even beside an outlier, and saves exactly."""
     start, slope = (harness.sixty_fourths(seed, 128, 32) for seed in (3, 4))
 
     def run(optimizer: keras.optimizers.Optimizer, mode: str) -> np.ndarray:
@@ -60,6 +60,23 @@ def small_state(make: Subject) -> None:
         for ours, theirs in zip(optimizer.variables, copy.variables, strict=True):
             is_same = np.array_equal(*map(ops.convert_to_numpy, (ours, theirs)))
             require(is_same, f"in {dtype}, saving changed {ours.name}")
+
+    def beside_an_outlier(optimizer: keras.optimizers.Optimizer) -> np.ndarray:
+        w = keras.Variable(np.zeros_like(start), name="embeddings")
+        step, g = harness.stepper(optimizer, [w], "fused"), np.full_like(start, 1e-3)
+        g[0, 0] = 1e4
+        for _ in range(STEPS):
+            step([ops.convert_to_tensor(g)])
+        return np.abs(values([w])["embeddings"][0, 1:]).mean()
+
+    rule = make().as_rule()
+    if rule.elementwise and rule.plan([keras.Variable(start, name="embeddings")]) == [None]:
+        found, expected = (beside_an_outlier(make(state_dtype=x)) for x in ("int8", "float32"))
+        require(
+            abs(found - expected) <= 0.3 * expected,
+            f"in int8, an outlier's neighbours moved by {found:.3g}, not {expected:.3g}. Name the "
+            "state that averages squares in `squared_state`",
+        )
 
 
 def skipping(make: Subject) -> None:

@@ -64,6 +64,11 @@ def test_a_group_changes_without_compiling_and_refuses_what_would_need_that():
         (lambda: kopt.Adam(groups=[Group("a", global_clipnorm=1)]), "can't have its own"),
         (lambda: kopt.Prodigy(groups=[Group("a", d_coef=2)]), "can't have its own"),
         (lambda: kopt.Adam(groups=["backbone"]), "a list of `kopt.Group`"),
+        (lambda: Group(role="bias"), "`role` must be one of"),
+        (
+            lambda: kopt.Adam(groups=[Group(role="output")]).build(network().weights),
+            r"bind\(model\)",
+        ),
         (lambda: Group([], rate_scale=1), "needs one or more names"),
         (lambda: moves(kopt.Adam(groups=[Group("bakbone")]), network()), "matches no variable"),
         (lambda: moves(kopt.Yogi(groups=[Group("head", beta_2=0)]), network()), "at least 0.01"),
@@ -116,36 +121,49 @@ def test_prodigy_shares_one_estimate_among_groups_as_its_authors_do():
     trajectories.assert_follows(path, np.load(trajectories.RECORDED)["prodigy-groups"], 1e-4)
 
 
-class Block(layers.Layer):
-    def __init__(self):
-        super().__init__()
-        self.attention, self.dense = layers.MultiHeadAttention(2, 2), layers.Dense(4)
+@pytest.mark.parametrize(
+    ("group", "expected"),
+    [
+        (Group(role="vector", rate_scale=2), [1, 1, 2, 2, 2, 1, 2]),
+        (Group(role="embedding", rate_scale=2), [2, 1, 1, 1, 1, 1, 1]),
+        (Group(role="hidden", rate_scale=2), [1, 2, 1, 1, 1, 1, 1]),
+        (Group(role="output", rate_scale=2), [1, 1, 1, 1, 1, 2, 1]),
+        (Group("norm", role="vector", rate_scale=2), [1, 1, 1, 2, 2, 1, 1]),
+    ],
+    ids=repr,
+)
+def test_a_group_selects_by_role_and_is_saved_so(group, expected, tmp_path):
+    parts = [layers.Embedding(5, 3), layers.Dense(3), layers.LayerNormalization(name="norm")]
+    model = keras.Sequential([keras.Input((2,), dtype="int32"), *parts, layers.Dense(1)])
+    model.compile(kopt.SGD(1.0, groups=[eval(repr(group))]), "mse")
+    model.save(tmp_path / "model.keras")
+    for each in (model, keras.models.load_model(tmp_path / "model.keras")):
+        assert moves(each.optimizer, each) == expected
 
-    def call(self, x):
-        return x + self.dense(self.attention(x, x))
+
+def test_a_group_gives_muons_vectors_their_decay_unless_it_names_both():
+    def after(**settings):
+        bias, groups = (
+            keras.Variable(np.ones(2, "float32"), name="bias"),
+            [Group("bias", **settings)],
+        )
+        optimizer = kopt.Muon(1.0, weight_decay=0.1, adam_weight_decay=0.1, groups=groups)
+        optimizer.apply([ops.zeros(2)], [bias])
+        return bias.numpy()[0]
+
+    found = after(), after(weight_decay=0), after(weight_decay=0, adam_weight_decay=0.5)
+    assert found == pytest.approx((0.9, 1, 0.5))
 
 
-class Encoder(layers.Layer):
-    def __init__(self):
-        super().__init__()
-        self.blocks = [Block(), Block()]
-
-    def call(self, x):
-        return self.blocks[1](self.blocks[0](x))
-
-
-def test_layer_decay_counts_blocks_and_not_norms_and_starts_at_every_head():
-    tokens = keras.Input((5,), dtype="int32")
-    words, encoder, norm = layers.Embedding(9, 4), Encoder(), layers.LayerNormalization()
-    heads = [layers.Dense(2), layers.Dense(2)]
-    x = norm(encoder(words(tokens)))
-    model = keras.Model(tokens, [head(x) for head in heads])
-    heads[1].enable_lora(1)
-    optimizer = kopt.SGD(1.0, layer_decay=0.5, groups=[Group(heads[0].name, rate_scale=3)])
-    found = dict(zip(map(id, model.trainable_variables), moves(optimizer, model), strict=True))
-    parts = [words, *encoder.blocks, norm, *heads]
-    rates = [{found[id(v)] for v in part.trainable_variables} for part in parts]
-    assert rates == [{0.125}, {0.25}, {0.5}, {0.5}, {3}, {1}]
+@pytest.mark.parametrize("hook", ["on_train_batch_begin", "on_train_batch_end"])
+def test_a_batch_callback_changes_the_next_step(hook):
+    model = keras.Sequential([keras.Input((1,)), layers.Dense(1, None, False, "zeros")])
+    group = Group("kernel", rate_scale=1)
+    model.compile(kopt.SGD(1.0, groups=[group]), lambda _, output: output)
+    change = {hook: lambda batch, logs: setattr(group, "rate_scale", 10**batch)}
+    hooks = [keras.callbacks.LambdaCallback(**change)]
+    model.fit(np.ones((3, 1)), np.ones((3, 1)), batch_size=1, callbacks=hooks, verbose=0)
+    assert model.get_weights()[0].item() == (-111 if hook.endswith("begin") else -12)
 
 
 def test_summary_shows_what_is_applied_and_builds_nothing():
@@ -162,7 +180,7 @@ def test_summary_shows_what_is_applied_and_builds_nothing():
     assert texts[0] == texts[1] and [" ".join(x.split()) for x in texts[0].splitlines()] == [
         "Variable Shape Rule Rate Decay State",
         "wide/kernel 128x64 Muon 128x64 0.0005 0.2 8.45 kB int8",
-        "wide/bias 64 AdamW 0.001 0 512 B float32",
+        "wide/bias 64 AdamW 0.001 0.2 512 B float32",
         "head/kernel 64x2 AdamW 0.02 0 1.02 kB float32",
         "head/bias 2 AdamW 0.02 0 16 B float32",
         "The state takes 10 kB in all.",

@@ -135,6 +135,30 @@ def test_two_replicas_give_the_known_values():
     assert results == clipped | {"keras wrapper": [0, 0, 8], "kopt wrapper": [0, 0, 4]}
 
 
+def placed():
+    """Under strategies with one copy of each variable: how far the weights end from the usual."""
+    import tensorflow as tf
+
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+    central, gaps = tf.distribute.experimental.CentralStorageStrategy, []
+    for strategy in (
+        tf.distribute.OneDeviceStrategy("CPU:1"),
+        central(["CPU:0", "CPU:1"], "CPU:1"),
+    ):
+        for name in NAMES:
+            with strategy.scope():
+                network = harness.model(make(name, use_ema=True))
+            gaps.append(
+                harness.distance(harness.fit(network), harness.train(make(name, use_ema=True)))
+            )
+    return gaps
+
+
+def test_strategies_that_keep_one_copy_equal_one_device():
+    assert max(outcome(start("placed"))) < 1e-4
+
+
 def tracked():
     """The lab and its callback, on two replicas and on one device."""
     import tensorflow as tf

@@ -369,3 +369,57 @@ def test_experts_that_format_2_joined_stay_joined():
         store | {"header": np.frombuffer(json.dumps(header).encode(), "uint8")}
     )
     assert str(new.optimizer.plan(new.weights)[0]) == "6x32"
+
+
+def test_a_pattern_selects_the_same_whichever_numbers_keras_gave_the_layers():
+    def build():
+        norms = [layers.LayerNormalization(center=False) for _ in range(2)]
+        named = [layers.Dense(2, use_bias=False, name=name) for name in ("head", "head_2")]
+        return keras.Sequential([keras.Input((2,)), *norms, *named])
+
+    keras.backend.clear_session()
+    for model in (build(), build()):
+        paths = [w.path for w in model.weights]
+        assert spared(model, ["layer_normalization"]) == paths[:2]
+        assert spared(model, ["sequential/layer_normalization/gamma", "head"]) == paths[:3]
+        assert spared(model, [f"^{model.layers[0].name}$"]) == paths[:1]
+
+
+def test_a_part_of_a_layers_name_selects_nothing_and_the_error_shows_how_to():
+    with pytest.raises(ValueError, match=r"'back' matches no variable.*write '\.\*\(back\)\.\*'"):
+        spared(nested(), ["back"])
+    assert spared(nested(), [".*(back).*"]) == spared(nested(), ["backbone"])
+
+
+@pytest.mark.parametrize("mode", [None, "int8"])
+def test_lora_is_routed_alike_over_quantized_kernels_and_before_building(mode):
+    model = two_heads()
+    if mode:
+        model.quantize(mode)
+    for layer in model.layers:
+        if isinstance(layer, layers.Dense):
+            layer.enable_lora(2)
+    model.compile(kopt.Muon(), "mse")
+    assert {k: x[5:] for k, x in model.optimizer.routing().items() if x != "adamw"} == {
+        "hidden/lora_kernel_a": "4x2",
+        "hidden/lora_kernel_b": "2x5",
+        "deeper/lora_kernel_a": "5x2",
+        "deeper/lora_kernel_b": "2x6",
+    }
+    assert not model.optimizer.built
+
+
+class Lookup(layers.Layer):
+    def build(self, shape):
+        self.table, self.offsets = (self.add_weight(x, "ones") for x in [(3, 1), (3,)])
+
+    def call(self, tokens):
+        return ops.take(self.table, tokens, axis=0)[..., 0] + ops.take(self.offsets, tokens, axis=0)
+
+
+def test_lazy_holds_for_whatever_a_layer_looks_up():
+    model = keras.Sequential([keras.Input((1,), dtype="int32"), Lookup()])
+    model.compile(kopt.Adam(0.1, lazy=True), lambda _, output: output)
+    tokens = np.array([[0]] + [[1]] * 9)
+    model.fit(tokens, tokens, batch_size=1, shuffle=False, verbose=0)
+    assert [w.numpy().ravel()[::2].tolist() for w in model.weights] == [pytest.approx([0.9, 1])] * 2

@@ -168,3 +168,116 @@ def test_so_is_pytorchs_batch_normalization():
     hidden = ops.convert_to_numpy(network.layers[0](X))
     np.testing.assert_allclose(module.running_mean.cpu(), hidden.mean(0), atol=1e-4)
     assert module.momentum == 0.1
+
+
+@pytest.mark.parametrize(
+    "make", [kopt.ScheduleFreeSGD, lambda: kopt.Lookahead(kopt.SGD(0.1))], ids=["free", "lookahead"]
+)
+def test_a_constrained_minimum_is_found_in_fit(make):
+    dense = layers.Dense(
+        1, None, False, keras.initializers.Constant(0.5), kernel_constraint="non_neg"
+    )
+    network = keras.Sequential([keras.Input((1,)), dense])
+    network.compile(make(), "mse")
+    network.fit(np.ones((200, 1)), -np.ones((200, 1)), batch_size=1, verbose=0)
+    assert dense.kernel.numpy().item() == pytest.approx(0, abs=1e-6)
+
+
+def falling():
+    return keras.Sequential([keras.Input((1,)), layers.Dense(1, None, False, "zeros")])
+
+
+class Holder(keras.Model):
+    """As in a GAN, a `train_step` of its own uses an optimizer that isn't `self.optimizer`."""
+
+    def __init__(self, place):
+        super().__init__()
+        self.part, self.place, optimizer = falling(), place, kopt.ScheduleFreeSGD(1.0)
+        if place == "dict":
+            self.optimizers = {"part": [optimizer]}
+        else:
+            self.part.compile(optimizer)
+        self.built = True
+
+    def train_step(self, data):
+        optimizer = self.optimizers["part"][0] if self.place == "dict" else self.part.optimizer
+        optimizer.apply([ops.ones((1, 1))], self.part.trainable_variables)
+        return {}
+
+
+@pytest.mark.skipif(BACKEND == "jax", reason="its `fit` carries the state of one optimizer")
+@pytest.mark.parametrize("place", ["dict", "part"])
+def test_an_optimizer_is_found_wherever_the_model_keeps_it(place):
+    network, seen = Holder(place), []
+    network.compile()
+    watch = callbacks.LambdaCallback(
+        on_epoch_end=lambda epoch, logs: seen.append(network.get_weights()[0].item()),
+        on_train_batch_begin=lambda batch, logs: (
+            batch or seen.append(network.get_weights()[0].item())
+        ),
+    )
+    network.fit(np.ones((10, 1)), batch_size=1, epochs=2, verbose=0, callbacks=[watch])
+    assert seen == pytest.approx([0, -5.5, -5.95, -10.5])
+
+
+def test_the_optimizer_that_pretrained_a_part_leaves_it_alone():
+    class Own(keras.Sequential):
+        def train_step(self, *arguments):
+            return super().train_step(*arguments)
+
+    part, seen = falling(), []
+    part.compile(kopt.ScheduleFreeSGD(0.1), "mse")
+    part.fit(np.ones((5, 1)), np.ones((5, 1)), batch_size=1, verbose=0)
+    network, before = Own([keras.Input((1,)), part]), part.get_weights()
+    network.compile(keras.optimizers.SGD(0.1), "mse")
+    watch = callbacks.LambdaCallback(on_epoch_begin=lambda *_: seen.append(part.get_weights()))
+    network.fit(np.zeros((2, 1)), np.zeros((2, 1)), epochs=2, verbose=0, callbacks=[watch])
+    assert seen == [before, before]
+
+
+def test_a_shared_batch_normalization_gets_the_mean_of_its_calls():
+    inputs, norm = keras.Input((1,)), layers.BatchNormalization()
+    network = keras.Model(inputs, norm(inputs) + norm(3 * inputs + 10))
+    x = (X[:, :1] - X[:, :1].mean()) / X[:, :1].std()
+    network.compile(kopt.ScheduleFreeSGD(), "mse")
+    network.fit(x, x, batch_size=128, verbose=0)
+    found = norm.moving_mean.numpy().item(), norm.moving_variance.numpy().item()
+    assert found == pytest.approx((5, 5), rel=0.01)
+
+
+class Sorted(keras.utils.PyDataset):
+    def __len__(self):
+        return 150
+
+    def __getitem__(self, i):
+        return np.full((32, 1), 10.0 * (i >= 75), "float32"), np.zeros((32, 1), "float32")
+
+
+def test_the_statistics_span_a_sorted_dataset():
+    network = keras.Sequential([keras.Input((1,)), layers.BatchNormalization()])
+    network.compile(kopt.ScheduleFreeSGD(), "mse")
+    network.fit(Sorted(), verbose=0)
+    assert network.layers[0].moving_mean.numpy().item() == pytest.approx(5, abs=0.3)
+
+
+@pytest.mark.parametrize("kind", [kopt.SGD, keras.optimizers.SGD])
+def test_a_loaded_model_still_refreshes_its_statistics(kind, tmp_path):
+    network = normalized()
+    network.compile(kopt.with_options(kind(0.1), refresh_batch_norm=True), "mse")
+    network.save(tmp_path / "model.keras")
+    network = keras.models.load_model(tmp_path / "model.keras")
+    network.fit(X, X[:, :1], verbose=0)
+    hidden = ops.convert_to_numpy(network.layers[0](X))
+    np.testing.assert_allclose(network.layers[1].moving_mean.numpy(), hidden.mean(0), atol=1e-4)
+
+
+def test_a_custom_loop_resumes_with_an_optimizer_that_is_not_built():
+    first, second, weights, store = kopt.ScheduleFreeSGD(), kopt.ScheduleFreeSGD(), variables(), {}
+    train(first, weights, steps=range(5))
+    first.save_own_variables(store)
+    second.load_own_variables(store)
+    second.swap_weights(averaged=False)
+    second.build(weights)
+    assert_same(
+        "resumed", train(second, weights, steps=range(5, 12)), train(kopt.ScheduleFreeSGD())
+    )

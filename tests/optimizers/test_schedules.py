@@ -79,9 +79,59 @@ def test_each_fit_gets_one_whole_cycle(settings, options, steps):
 
 
 def test_initial_epoch_continues_the_cycle():
-    assert fallen(
-        falling(WarmupCosine(1)), epochs=5, initial_epoch=3, batch_size=5
-    ) == pytest.approx(total(20, 12), rel=1e-5)
+    model = falling(WarmupCosine(1))
+    fallen(model, epochs=3, batch_size=5)
+    rest = fallen(model, epochs=5, initial_epoch=3, batch_size=5)
+    assert rest == pytest.approx(total(20, 12), rel=1e-5)
+
+
+def test_a_new_optimizer_gets_a_whole_cycle_at_any_epoch_and_resumes_that(tmp_path):
+    model, saving = falling(WarmupCosine(1)), callbacks.ModelCheckpoint(tmp_path / "{epoch}.keras")
+    whole = fallen(model, epochs=25, initial_epoch=20, batch_size=5, callbacks=[saving])
+    loaded = keras.models.load_model(tmp_path / "22.keras")
+    rest = fallen(loaded, epochs=25, initial_epoch=22, batch_size=5)
+    assert (whole, rest) == pytest.approx((total(20), total(20, 8)), rel=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:Your input ran out")
+@pytest.mark.parametrize(
+    ("rows", "per_execution", "steps"),
+    [(None, 4, 8 + 8 + 8), (20, 4, 8 + 8 + 4), (6, 4, 18), (8, 1, 14)],
+)
+def test_it_ends_with_the_last_batch_that_steps_per_epoch_gives(rows, per_execution, steps):
+    model = falling(WarmupCosine(1), per_execution)
+    data = ((X, X) for _ in range(99)) if rows is None else X[:rows]
+    options = {"shuffle": False} if rows is None else {"y": data, "batch_size": 1}
+    found = fallen(model, data, epochs=3, steps_per_epoch=6, **options)
+    assert model.optimizer.iterations.numpy() == steps
+    assert found == pytest.approx(total(steps), rel=1e-5)
+
+
+class Repeats(keras.Sequential):
+    def train_step(self, *arguments):
+        for _ in range(5):
+            result = super().train_step(*arguments)
+            if BACKEND == "jax":
+                arguments = result[1], arguments[1]
+        return result
+
+
+def test_it_counts_the_updates_in_a_batch(tmp_path):
+    def repeating():
+        model = Repeats([keras.Input((1,)), layers.Dense(1, None, False, "zeros")])
+        model.compile(kopt.SGD(WarmupCosine(1, warmup=0)), mean_output)
+        return model
+
+    rates = [float(WarmupCosine(1, steps=300, warmup=0)(step)) for step in range(300)]
+    path = str(tmp_path / "{epoch}.weights.h5")
+    saving = callbacks.ModelCheckpoint(path, save_weights_only=True)
+    model, resumed = repeating(), repeating()
+    whole = fallen(model, epochs=3, batch_size=1, callbacks=[saving])
+    # The first batch is over before its updates are counted.
+    assert whole == pytest.approx(sum(rates), abs=0.03)
+    resumed.load_weights(path.format(epoch=1))
+    fallen(resumed, epochs=3, initial_epoch=1, batch_size=1)
+    assert resumed.get_weights() == model.get_weights()
 
 
 def test_backup_and_restore_continues_the_cycle(tmp_path):
@@ -151,8 +201,7 @@ def test_a_warm_up_from_zero_says_nothing():
     rising = callbacks.LambdaCallback(
         on_train_batch_begin=lambda batch, logs: setattr(model.optimizer, "learning_rate", batch)
     )
-    if BACKEND != "jax":
-        assert fallen(model, batch_size=5, callbacks=[rising]) == 6
+    assert fallen(model, batch_size=5, callbacks=[rising]) == 6
 
 
 @pytest.mark.parametrize(

@@ -160,7 +160,7 @@ def spared(optimizer, weights):
     [
         (["head"], ["head/kernel", "head/bias"]),
         (["bias", "^gam"], ["final_norm/gamma", "head/bias"]),
-        ("norm", ["final_norm/gamma"]),
+        (".*norm", ["final_norm/gamma"]),
         (["multi_head/query"], ["multi_head/query/kernel"]),
     ],
 )

@@ -225,3 +225,20 @@ class MeasuresItsWholeStack(kopt.Optimizer):
 
     def rule(self, g, w, state, h):
         return h.learning_rate * kopt.rules.ratio(g, kopt.rules.norm(g)), state
+
+
+class ConstrainsOneCopy(kopt.ScheduleFreeSGD):
+    constrain = None
+
+
+class SquaresAnyGradient(kopt.RMSprop):
+    largest_gradient = None
+
+
+class HidesItsSquares(kopt.Adam):
+    squared_state = ()
+
+
+class NeverSwaps(kopt.ScheduleFreeSGD):
+    def swap_weights(self, averaged, var_list=None):
+        pass

@@ -68,6 +68,12 @@ CASES = {
         {"momentum": 0.6} | WARM,
     ),
     "prodigy": ("Prodigy", {}, "prodigyopt.Prodigy", {}),
+    "prodigy-no-momentum": (
+        "Prodigy",
+        ADAM | PRODIGY | {"learning_rate": 1, "beta_1": 0},
+        "prodigyopt.Prodigy",
+        TORCH_ADAM | PRODIGY | {"lr": 1, "betas": (0, 0.9)},
+    ),
     "prodigy-unusual": (
         "Prodigy",
         ADAM | PRODIGY | {"learning_rate": 2, "beta_3": 0.8, "bias_correction": True},

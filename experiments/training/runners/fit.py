@@ -12,7 +12,7 @@ from keras import ops
 
 from kopt import backend
 from kopt.backend.keras_internals import call_counter
-from kopt.integration.callbacks import AveragedWeights
+from kopt.integration.averaging import AveragedWeights
 
 from ...contenders.contender import Contender
 from ...errors import KoptError, describe

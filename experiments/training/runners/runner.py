@@ -7,8 +7,9 @@ from typing import Any
 import keras
 
 from kopt.backend import tracing
-from kopt.integration.callbacks import AveragedWeights, has_batch_norm, needs_averaged_weights
+from kopt.integration.averaging import AveragedWeights, needs_averaged_weights
 from kopt.integration.wrappers import within
+from kopt.model.norms import has_batch_norm
 
 from ...contenders.contender import Contender
 from ...problems.callbacks import Callback

@@ -8,15 +8,29 @@ import torch
 from keras import ops
 from torch import nn
 
-from ..base import Adapter, Function, Graph, NativeWeight, Scope, Tensor, Variable, map_tree
+from ..base import (
+    Adapter,
+    Function,
+    Graph,
+    NativeWeight,
+    Operation,
+    OperationKind,
+    Scope,
+    Tensor,
+    Variable,
+    map_tree,
+)
 from ..keras_internals import is_stateless, native_value
 from .algebra import TorchAlgebra
 from .compiling import Compiled
+from .program import clipped, saturate
+from .recording import is_recording
 from .replay import Replay
 
 _PRODUCT = re.compile(
-    r"matmul|linear|einsum|conv|tensordot|attention|lstm|gru|rnn|^(add|badd|b)?m[mv]$"
+    r"matmul|linear|einsum|conv|tensordot|attention|lstm|gru|rnn|^(add|badd|b|_int_)?m[mv]$"
 )
+_LOOKUP = re.compile(r"^(embedding.*|index_select|take.*|gather|__getitem__)$")
 _BY_SHAPE = re.compile(r"_like$|^new_")
 _FROM_FIRST = re.compile(r"_as$|^to$")
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -30,12 +44,19 @@ def _tensors(tree: Any) -> list[Tensor]:
     return [x for x in leaves if isinstance(x, torch.Tensor)]
 
 
+def _kind(name: str, inputs: list[Tensor]) -> OperationKind:
+    if name.strip("_") in ("add", "iadd", "radd") and len({x.shape for x in inputs}) == 1:
+        return "sum"
+    is_lookup = _LOOKUP.search(name) and len(inputs) > 1
+    return "product" if _PRODUCT.search(name) else "lookup" if is_lookup else "other"
+
+
 class _Recorder(torch.overrides.TorchFunctionMode):
     """Records a forward pass. It keeps every tensor alive, so that no `id` is reused."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[tuple[bool, list[Tensor], list[Tensor]]] = []
+        self.calls: list[tuple[OperationKind, list[Tensor], list[Tensor]]] = []
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -44,7 +65,7 @@ class _Recorder(torch.overrides.TorchFunctionMode):
         inputs = [] if _BY_SHAPE.search(name) else _tensors([args, kwargs])
         inputs = inputs[:1] if _FROM_FIRST.search(name) else inputs
         outputs = inputs[:1] if name == "__setitem__" else _tensors(result)
-        self.calls.append((bool(_PRODUCT.search(name)), inputs, outputs))
+        self.calls.append((_kind(name, inputs), inputs, outputs))
         return result
 
 
@@ -77,8 +98,8 @@ def _is_direct() -> bool:
 class Torch(TorchAlgebra, Adapter):
     replays = True
 
-    def in_place(self, function: Function, fuse: bool = True) -> Function:
-        return super().in_place(lambda *args: map_tree(_unaliased, function(*args)))
+    def as_written(self, function: Function) -> Function:
+        return super().as_written(lambda *args: map_tree(_unaliased, function(*args)))
 
     def can_replay(self) -> bool:
         return self.replays and _is_direct()
@@ -121,6 +142,14 @@ class Torch(TorchAlgebra, Adapter):
             return gradient if gradient.layout == torch.strided else gradient.to_dense()
         return super().dense(gradient, variable)
 
+    def saturate(self, x: Tensor, limit: float) -> Tensor:
+        is_recorded = not torch.compiler.is_compiling() and is_recording()
+        return saturate(x, limit) if is_recorded else clipped(x, limit)
+
+    def shift(self, x: Tensor, places: int) -> Tensor:
+        # On a sharded tensor, the operators `<<` and `>>` give wrong numbers.
+        return x.bitwise_left_shift(places) if places > 0 else x.bitwise_right_shift(-places)
+
     def bitcast(self, x: Tensor, dtype: str) -> Tensor:
         return x.view(getattr(torch, dtype))
 
@@ -142,12 +171,15 @@ class Torch(TorchAlgebra, Adapter):
         with _Recorder() as recorder:
             outputs = function(values, blanks)
         operations = [
-            (is_product, [*map(id, a)], [*map(id, b)]) for is_product, a, b in recorder.calls
+            Operation(kind, [*map(id, a)], [*map(id, b)]) for kind, a, b in recorder.calls
         ]
         return Graph([*map(id, values)], [*map(id, blanks)], operations, [*map(id, outputs)])
 
+    def native_module(self, layer: keras.Layer) -> Any:
+        return layer.module if isinstance(layer, keras.layers.TorchModuleWrapper) else None
+
     def native_weights(self, layer: keras.Layer) -> dict[int, NativeWeight]:
-        if not isinstance(layer, keras.layers.TorchModuleWrapper):
+        if self.native_module(layer) is None:
             return {}
         return {
             id(weight): (
@@ -175,6 +207,17 @@ class Torch(TorchAlgebra, Adapter):
         finally:
             for norm, momentum in zip(norms, momenta, strict=True):
                 norm.momentum = momentum
+
+    @contextlib.contextmanager
+    def staying_finite(self, norms: list[Any]) -> Iterator[None]:
+        # Through `data`, since autograd has saved them, and would refuse a change.
+        statistics = [(x.running_mean.data, x.running_var.data) for x in norms]
+        before = [(mean.clone(), variance.clone()) for mean, variance in statistics]
+        yield
+        for now, then in zip(statistics, before, strict=True):
+            is_finite = now[1].isfinite().all()
+            for x, old in zip(now, then, strict=True):
+                x.copy_(torch.where(is_finite, x, old))
 
 
 ADAPTER = Torch()

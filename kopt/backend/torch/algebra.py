@@ -31,3 +31,15 @@ class TorchAlgebra(Algebra):
 
     def factorize(self, x: Tensor, by_lapack: Function, by_products: Function) -> Tensor:
         return by_lapack(x) if x.is_cpu else by_products(x)
+
+    def eigh(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        values, vectors = torch.linalg.eigh(_with_lapack(x))
+        return values.to(x.device), vectors.to(x.device)
+
+    def orthonormal(self, x: Tensor, near: Tensor) -> Tensor:
+        return torch.linalg.qr(_with_lapack(x)).Q.to(x.device)
+
+
+def _with_lapack(x: Tensor) -> Tensor:
+    """Only these devices can factorize. Apple's MPS, for one, can't."""
+    return x if x.device.type in ("cpu", "cuda") else x.cpu()

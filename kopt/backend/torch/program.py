@@ -50,6 +50,23 @@ def clamped(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     return list(torch._foreach_clamp_max(torch._foreach_clamp_min(tensors, -1), 1))
 
 
+def clipped(x: torch.Tensor, limit: float) -> torch.Tensor:
+    return torch.where(x.isinf(), x, x.clamp(-limit, limit))
+
+
+saturate = torch.library.custom_op("kopt::saturate", clipped, mutates_args=())
+"""One operation, which a recording replaces by `saturated`."""
+
+
+def saturated(tensors: list[torch.Tensor], limit: float) -> list[torch.Tensor]:
+    """They are nearly always within the limit, which takes one reading of them to see."""
+    if tensors[0].is_cpu:
+        flat = torch._utils._flatten_dense_tensors(tensors)
+    else:
+        flat = torch.stack(torch._foreach_norm(tensors))
+    return tensors if flat.dot(flat).item() < limit**2 else [clipped(x, limit) for x in tensors]
+
+
 COUNT = 0
 """The slot that holds the number of variables in the piece."""
 ADD, MUL, DIV = foreach("add", "alpha"), foreach("mul"), foreach("div")

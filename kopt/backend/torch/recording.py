@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from .program import ADD, COUNT, DIV, MUL, Instruction, Program, clamped, foreach
+from .program import ADD, COUNT, DIV, MUL, Instruction, Program, clamped, foreach, saturated
 
 _ON_SCALARS: dict[str, Callable[..., Any]] = {
     **{x: getattr(operator, x) for x in ("add", "sub", "mul", "neg", "pow", "abs")},
@@ -51,6 +51,10 @@ class Scaled:
 
     slot: int
     factor: Scalar | None = None
+
+
+def is_recording() -> bool:
+    return isinstance(_get_current_dispatch_mode(), Recorder)
 
 
 class Recorder(TorchDispatchMode):
@@ -247,6 +251,8 @@ class Recorder(TorchDispatchMode):
             return self._times(x, y)
         if name == "div" and isinstance(y, Scalar):
             return self._times(x, self._scalar(lambda c: 1 / np.float64(c), y))
+        if name == "saturate":
+            return self._emit(saturated, self._plain(x), y.slot, is_view=True, is_pointwise=True)
         if isinstance(x, Scalar) or isinstance(y, Scalar):
             return None
         if name == "sqrt":
