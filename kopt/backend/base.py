@@ -105,7 +105,7 @@ class Arithmetic:
         return ops.unstack(x)
 
     def saturate(self, x: Tensor, limit: float) -> Tensor:
-        """Clip the finite numbers to plus or minus the limit. The rest stay, and so show."""
+        """Clip the finite numbers to plus or minus the limit. The others stay non-finite."""
         return ops.where(ops.abs(x) < math.inf, ops.clip(x, -limit, limit), x)
 
     def bitcast(self, x: Tensor, dtype: str) -> Tensor:

@@ -144,8 +144,10 @@ def nesterov_average(g: Tensor, m: Tensor, beta: Tensor, t: Tensor) -> Tensor:
 
 def ratio(x: Tensor, y: Tensor, floor: Tensor = None) -> Tensor:
     """x / y, and 0 where y is 0. If y has a positive `floor`, PyTorch skips the check."""
+    # First, since the check makes PyTorch apply a factor of y that the quotient can take along.
+    quotient = x / y
     is_zero = ops.equal(y, 0) if floor is None else ops.equal(floor, 0) & ops.equal(y, 0)
-    return ops.where(is_zero, ops.zeros_like(x), x / y)
+    return ops.where(is_zero, ops.zeros_like(x), quotient)
 
 
 def over_root(x: Tensor, v: Tensor, epsilon: Tensor, in_root: bool = False) -> Tensor:

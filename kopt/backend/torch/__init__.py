@@ -147,7 +147,9 @@ class Torch(TorchAlgebra, Adapter):
         return saturate(x, limit) if is_recorded else clipped(x, limit)
 
     def shift(self, x: Tensor, places: int) -> Tensor:
-        # On a sharded tensor, the operators `<<` and `>>` give wrong numbers.
+        if not hasattr(x, "placements"):
+            return super().shift(x, places)
+        # On a sharded tensor, `<<` and `>>` give wrong numbers. These compile to slower code.
         return x.bitwise_left_shift(places) if places > 0 else x.bitwise_right_shift(-places)
 
     def bitcast(self, x: Tensor, dtype: str) -> Tensor:

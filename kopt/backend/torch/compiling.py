@@ -74,4 +74,5 @@ class Compiled:
         for x in (*old.values(), *given.values()):
             if x.ndim:
                 _dynamo.maybe_mark_dynamic(x, 0)
-        return torch.compile(graph, fullgraph=True)
+        # With its own threshold, the compiler would store whole tensors in between.
+        return torch.compile(graph, fullgraph=True, options={"realize_opcount_threshold": 200})

@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+_FEW = 8
+
 
 @dataclass(frozen=True)
 class Instruction:
@@ -34,11 +36,16 @@ class Instruction:
 def foreach(name: str, keyword: str = "") -> Callable[..., Any]:
     """PyTorch's operation on lists of tensors. Its last argument may have to go by keyword."""
     function = getattr(torch, f"_foreach_{name}")
+    with_tensor: Any = {"mul": {}, "add": {"alpha": 1}}.get(name.rstrip("_"))
 
-    def run(*arguments: Any) -> Any:
+    def run(first: list[torch.Tensor], *others: Any) -> Any:
         if keyword:
-            return function(*arguments[:-1], **{keyword: arguments[-1]}) or arguments[0]
-        return function(*arguments) or arguments[0]
+            return function(first, *others[:-1], **{keyword: others[-1]}) or first
+        if with_tensor is not None and isinstance(others[0], float) and first[0].is_cpu:
+            # PyTorch would make a tensor of the number again for each in the list.
+            number = torch.scalar_tensor(others[0], dtype=first[0].dtype)
+            return function(first, number, **with_tensor) or first
+        return function(first, *others) or first
 
     return run
 
@@ -51,7 +58,8 @@ def clamped(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def clipped(x: torch.Tensor, limit: float) -> torch.Tensor:
-    return torch.where(x.isinf(), x, x.clamp(-limit, limit))
+    """An infinity becomes NaN. That compiles to faster code than a test for it does."""
+    return x.clamp(-limit, limit) + (x - x)
 
 
 saturate = torch.library.custom_op("kopt::saturate", clipped, mutates_args=())
@@ -60,11 +68,14 @@ saturate = torch.library.custom_op("kopt::saturate", clipped, mutates_args=())
 
 def saturated(tensors: list[torch.Tensor], limit: float) -> list[torch.Tensor]:
     """They are nearly always within the limit, which takes one reading of them to see."""
-    if tensors[0].is_cpu:
-        flat = torch._utils._flatten_dense_tensors(tensors)
+    if not tensors[0].is_cpu:
+        vectors = [torch.stack(torch._foreach_norm(tensors))]
+    elif len(tensors) > _FEW:
+        vectors = [torch._utils._flatten_dense_tensors(tensors)]
     else:
-        flat = torch.stack(torch._foreach_norm(tensors))
-    return tensors if flat.dot(flat).item() < limit**2 else [clipped(x, limit) for x in tensors]
+        vectors = [x.ravel() for x in tensors]
+    is_within = all(x.dot(x).item() < limit**2 for x in vectors)
+    return tensors if is_within else [clipped(x, limit) for x in tensors]
 
 
 COUNT = 0
