@@ -6,11 +6,12 @@ BIN := .venv/bin
 PARALLEL := -q -n 2 --dist load --maxschedchunk 1
 PYTEST := $(BIN)/pytest $(PARALLEL)
 RUNNERS := $(patsubst %,tests/lab/training/test_%.py,runners fingerprints metrics users_files)
+ARCHITECTURES := tests/optimizers/test_architectures.py
 KERAS_HUB := tests/lab/training/test_keras_hub.py
 TEST_TOOLS := $(shell grep -E '^(hypothesis|optuna|playwright|pytest|pytest-xdist)==' constraints.txt)
 ON_EVERY_BACKEND := tests/optimizers tests/released/test_models.py $(RUNNERS)
 OLDEST_KERAS := $(shell sed -n 's/.*"keras>=\(.*\)".*/\1/p' pyproject.toml)
-NEAR_KERAS := $(patsubst %,tests/optimizers/test_%.py,hooks roles saving) tests/released/test_models.py
+NEAR_KERAS := $(patsubst %,tests/optimizers/test_%.py,hooks lora roles saving) tests/released/test_models.py
 REFERENCES := tests/optimizers/test_references.py
 
 export MLFLOW_DISABLE_TELEMETRY ?= true
@@ -34,10 +35,12 @@ references: .venv/installed-dev
 
 oldest: .venv/installed-torch
 	$(BIN)/pip install -q --no-deps --upgrade --target .venv/oldest keras==$(OLDEST_KERAS).0
-	PYTHONPATH=$(CURDIR)/.venv/oldest KERAS_BACKEND=torch $(PYTEST) -m "" $(NEAR_KERAS) $(RUNNERS) $(KERAS_HUB)
-	PYTHONPATH=$(CURDIR)/.venv/oldest KERAS_BACKEND=jax $(PYTEST) -m "" tests/optimizers/test_sharding.py $(KERAS_HUB) \
-		-k "sharding or tokens or strings-classifier or statistics"
-	PYTHONPATH=$(CURDIR)/.venv/oldest KERAS_BACKEND=tensorflow $(PYTEST) $(KERAS_HUB) -k "own_fit or statistics"
+	PYTHONPATH=$(CURDIR)/.venv/oldest KERAS_BACKEND=torch $(PYTEST) -m "" $(NEAR_KERAS) $(RUNNERS) $(KERAS_HUB) \
+		$(ARCHITECTURES) "tests/test_docs.py::test_examples_run[fine-tuning.md]"
+	PYTHONPATH=$(CURDIR)/.venv/oldest KERAS_BACKEND=jax $(PYTEST) -m "" tests/optimizers/test_sharding.py $(KERAS_HUB) $(ARCHITECTURES) \
+		-k "architectures or sharding or tokens or strings-classifier or statistics"
+	PYTHONPATH=$(CURDIR)/.venv/oldest KERAS_BACKEND=tensorflow $(PYTEST) $(KERAS_HUB) $(ARCHITECTURES) \
+		-k "architectures or own_fit or statistics"
 
 floors: .venv/installed-dev
 	$(BIN)/uv venv -q --clear --python $(OLDEST_PYTHON) .venv/floors

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import keras
 import pytest
 from kopt.experiments import cli
 from support.catalogue import NAMES
@@ -26,6 +27,8 @@ def examples(page):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
 def test_examples_run(page, folder, monkeypatch):
+    if page.name == "fine-tuning.md" and not keras.__version__.startswith("3.15."):
+        pytest.skip("It needs KerasHub, so `make oldest` runs it")
     monkeypatch.syspath_prepend(folder)
     names = {"__name__": "__main__"}
     for language, code in examples(page):
