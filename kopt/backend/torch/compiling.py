@@ -16,7 +16,7 @@ class Compiled:
     """What `Stepping.compile` returns."""
 
     def __init__(self, kernel: Function, weights: str, row: int, otherwise: Function) -> None:
-        self._kernel, self._weights, self._row, self._otherwise = kernel, weights, row, otherwise
+        self._pure_step, self._weights, self._row, self._otherwise = kernel, weights, row, otherwise
         self._programs: dict[Hashable, Function] = {}
         self._integer = functools.cache(functools.partial(torch.tensor, dtype=torch.int32))
         self._has_failed = False
@@ -60,7 +60,7 @@ class Compiled:
         from torch.fx.experimental.proxy_tensor import make_fx
 
         def in_place(old: Tensors, given: Tensors, common: dict[str, Any]) -> None:
-            for name, x in self._kernel(old, given, common).items():
+            for name, x in self._pure_step(old, given, common).items():
                 old[name].copy_(x)
 
         def example(x: torch.Tensor) -> torch.Tensor:

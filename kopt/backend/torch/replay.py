@@ -26,7 +26,7 @@ class Replay:
     def __init__(
         self, kernel: Function, as_written: Function, weights: str, scalars: set[str], by_rows: bool
     ) -> None:
-        self._kernel, self._as_written, self._weights = kernel, as_written, weights
+        self._pure_step, self._as_written, self._weights = kernel, as_written, weights
         self._scalars, self._by_rows = sorted(scalars), by_rows
         self._programs: dict[Hashable, list[Program]] = defaultdict(list)
         self._is_recordable = self._fits_any_shape = True
@@ -156,7 +156,7 @@ class Replay:
             else:
                 old[name] = own
         with recorder:
-            new = self._kernel(old, given, inputs["common"])
+            new = self._pure_step(old, given, inputs["common"])
         for name, x in new.items():
             recorder.give(name, x, is_scalar=name in self._scalars)
         recorder.program.finish()
