@@ -12,6 +12,8 @@ from . import statistics
 Verdict = Literal["worse", "undecided", "better"]
 Scores = Mapping[str, Mapping[str, Sequence[float]]]
 """By model and metric, one for each replicate in order. The first model ignores its inputs."""
+SCOUTED = "scouted_"
+"""Before a metric's name: its score on the one split of a study that ended before its race."""
 
 # The validation rows' share over the training rows'. Splits overlap, so more of them can't bring
 # the variance below this part of one split's (Nadeau and Bengio, 2003).
@@ -26,6 +28,7 @@ class Baseline:
     Attributes:
         means: Of each metric, over the replicates that it and the network both have.
         network: The network's mean of the deciding metric on those.
+        is_behind: Whether the network is ahead of it by enough to matter, shown or not.
     """
 
     name: str
@@ -33,6 +36,7 @@ class Baseline:
     replicates: int
     network: float
     verdict: Verdict
+    is_behind: bool
 
 
 def _is_shown(gains: np.ndarray) -> bool:
@@ -42,6 +46,18 @@ def _is_shown(gains: np.ndarray) -> bool:
         return False
     error = gains.std(ddof=1) * math.sqrt(1 / len(gains) + _OVERLAP)
     return bool(gains.mean() > statistics.quantile(len(gains), 2 * statistics.ERROR_RATE) * error)
+
+
+def of_stage(scores: Scores, is_scouted: bool) -> Scores:
+    found = {
+        name: {
+            k.removeprefix(SCOUTED): x
+            for k, x in own.items()
+            if k.startswith(SCOUTED) == is_scouted
+        }
+        for name, own in scores.items()
+    }
+    return {name: own for name, own in found.items() if own}
 
 
 def judge(scores: Scores, network: Sequence[float], metric: str, maximize: bool) -> list[Baseline]:
@@ -56,5 +72,6 @@ def judge(scores: Scores, network: Sequence[float], metric: str, maximize: bool)
         verdict: Verdict
         verdict = "worse" if _is_shown(gains) else "better" if _is_shown(-gains) else "undecided"
         means = {key: float(np.mean(values[:count])) for key, values in own.items()}
-        found.append(Baseline(name, means, count, float(ours.mean()), verdict))
+        is_behind = bool(gains.mean() >= _LEAST_GAIN)
+        found.append(Baseline(name, means, count, float(ours.mean()), verdict, is_behind))
     return found

@@ -276,15 +276,19 @@ class Leaderboard:
     @property
     def rivals(self) -> list[baselines.Baseline]:
         """The simpler models, beside the best setting."""
-        raced = [x for x in self.best.finals if x.trial.seed] if self.best else []
-        own = [run.result.last(self.score_name) for run in raced]
-        scores = self.baseline_scores if own else {}
+        own = [run.result.last(self.score_name) for run in self.best.finals] if self.best else []
+        scores = baselines.of_stage(self.baseline_scores, self.is_scouted) if own else {}
         return baselines.judge(scores, own, self.score_name, self.study.maximize)
 
     @property
     def has_learned(self) -> bool:
-        """False if the best setting isn't shown to beat a guess that ignores the inputs."""
-        return all(x.verdict == "worse" for x in self.rivals[:1])
+        """False if the best setting isn't shown to beat a guess that ignores the inputs.
+
+        One run each can show little, so after scouting it need only be ahead.
+        """
+        return all(
+            x.is_behind if self.is_scouted else x.verdict == "worse" for x in self.rivals[:1]
+        )
 
     @property
     def target_loss(self) -> float:

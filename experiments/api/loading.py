@@ -14,9 +14,19 @@ _TEXT = (".csv", ".tsv", ".txt")
 _TABLE_SUFFIXES = (*_TEXT, *(f"{x}.gz" for x in _TEXT), ".xlsx", ".parquet", ".pq")
 
 
-def check_name(text: str) -> None:
+def _is_table(text: str) -> bool:
+    """A folder is one of Parquet parts."""
     name = problems.spelled(text)
-    if name in problems.BUILT_IN or name.endswith(_TABLE_SUFFIXES) or userfiles.is_reference(text):
+    is_folder = text and name not in problems.BUILT_IN and Path(text).is_dir()
+    return bool(is_folder) or name.endswith(_TABLE_SUFFIXES)
+
+
+def check_name(text: str) -> None:
+    if (
+        problems.spelled(text) in problems.BUILT_IN
+        or _is_table(text)
+        or userfiles.is_reference(text)
+    ):
         return
     if Path(text).is_file():
         raise KoptError(f"Can't read {text}. Tables must be CSV, TSV, Parquet or .xlsx files.")
@@ -34,7 +44,7 @@ def load(problem: Any, data_dir: str | Path | None = None, **table: Any) -> "Pro
         check_name(text)
     if data_dir is not None and not problems.spelled(text).startswith("fashion-"):
         raise KoptError("--data-dir is for the Fashion-MNIST problems only.")
-    if isinstance(problem, pd.DataFrame) or problems.spelled(text).endswith(_TABLE_SUFFIXES):
+    if isinstance(problem, pd.DataFrame) or _is_table(text):
         from ..tables.problem import TableProblem
 
         return TableProblem(Path(text) if text else problem, Options(**table))

@@ -170,9 +170,10 @@ def new_study(trainer: Trainer, key: str, contenders: Mapping[str, Contender]) -
     notes = [f"{weights:,} weights; {sizes} examples."]
     if trainer.settings:
         notes.append(f"All contenders get your {', '.join(as_arguments(trainer.settings))}.")
+    notes += [x for x in problem.notes if x not in problem.private_notes]
     shown = next((x.name for x in trainer.metrics if not x.name.endswith("loss")), None)
     # With 200 contenders, all of it must still fit into one of MLflow's tags.
-    description = textwrap.shorten(" ".join([*notes, *problem.notes]), 420, placeholder=" ...")
+    description = textwrap.shorten(" ".join(notes), 420, placeholder=" ...")
     name = (problem.name or "custom")[:200]
     is_pool = bool(problem.pool and problem.pool.resampler.is_fresh)
     epochs = next(iter(contenders.values())).epochs

@@ -57,6 +57,8 @@ class Problem:
 
     is_small = False
     """Whether the model is known to take little memory, and to score alike in any batches."""
+    private_notes: tuple[str, ...] = ()
+    """Those of the `notes` that show data, and so go neither into MLflow nor into the report."""
 
     @known_keywords
     def __init__(

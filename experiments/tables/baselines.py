@@ -7,6 +7,7 @@ import numpy as np
 from sklearn import dummy, ensemble, linear_model, metrics
 
 from ..problems.problem import Splits
+from .encoding import Encoding
 
 _MOST_TREES = 2000
 
@@ -28,13 +29,12 @@ def _models(classes: int, stops: bool) -> dict[str, Any]:
     }
 
 
-def _scores(
-    model: Any, x: np.ndarray, y: np.ndarray, classes: int, scale: float
-) -> dict[str, float]:
-    if not classes:
-        errors = model.predict(x) - y
-        loss = np.mean(errors**2)
-        return {"loss": loss, "mae": scale * np.abs(errors).mean(), "rmse": scale * np.sqrt(loss)}
+def _scores(model: Any, x: np.ndarray, y: np.ndarray, encoding: Encoding) -> dict[str, float]:
+    if not (classes := len(encoding.classes)):
+        outputs = model.predict(x)
+        errors = np.abs(encoding.in_own_units(outputs) - encoding.in_own_units(y))
+        loss, rmse = np.mean((outputs - y) ** 2), np.sqrt(np.mean(errors**2))
+        return {"loss": loss, "mae": errors.mean(), "rmse": rmse}
     y, shares = y.astype("int64"), np.zeros((len(y), classes))
     shares[:, model.classes_.astype("int64")] = model.predict_proba(x)
     found = {
@@ -46,8 +46,9 @@ def _scores(
     return found | {"auc": metrics.roc_auc_score(y, shares[:, 1])}
 
 
-def score(splits: Splits, classes: int, scale: float) -> dict[str, dict[str, float]]:
-    """By model, the one that ignores its inputs first. `scale` restores the target's units."""
+def score(splits: Splits, encoding: Encoding) -> dict[str, dict[str, float]]:
+    """By model, the one that ignores its inputs first."""
+    classes = len(encoding.classes)
     data = {name: (x.data[0], x.data[1].ravel()) for name, x in splits._asdict().items() if x}
     x, y = data["train"]
     stopping = {}
@@ -64,6 +65,6 @@ def score(splits: Splits, classes: int, scale: float) -> dict[str, dict[str, flo
             found[name] = {
                 f"{prefix}_{metric}": float(value)
                 for prefix, part in (("val", "validation"), ("test", "test"))
-                for metric, value in _scores(model, *data[part], classes, scale).items()
+                for metric, value in _scores(model, *data[part], encoding).items()
             }
     return found

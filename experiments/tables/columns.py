@@ -10,6 +10,8 @@ import pandas as pd
 from . import dates
 
 Kind = Literal["numeric", "date", "categorical"]
+Spelling = dict[str, str]
+"""For each mark in numbers, the decimal mark that it implied. For dates, `order` and `times`."""
 
 
 @dataclass
@@ -18,8 +20,8 @@ class Column:
 
     Attributes:
         values: Numbers, or days since 1970, with NaN for missing; or indices into `keys`, with -1.
-        keys: The categories, as they are compared.
-        labels: The same, as they are first spelled.
+        keys: The categories, as text.
+        labels: The same, in their own types.
         remark: What a user should know of how it was read.
     """
 
@@ -30,6 +32,7 @@ class Column:
     labels: pd.Index = field(default_factory=lambda: pd.Index([]))
     unit: str = ""
     remark: str = ""
+    spelling: Spelling = field(default_factory=dict)
 
     @property
     def is_missing(self) -> np.ndarray:
@@ -62,6 +65,8 @@ class Column:
             commonest = np.argsort(-counts, kind="stable")[:3]
             common = [f"{_short(self.labels[i])} ({counts[i]:,})" for i in commonest if counts[i]]
             text = f"{len(pd.unique(known)):,} categories, most often {', '.join(common)}"
+        elif self.spelling.get("times") == dates.CLOCK:
+            text = dates.CLOCK
         elif self.kind == "date":
             text = f"dates from {dates.as_text(known.min())} to {dates.as_text(known.max())}"
         else:

@@ -19,7 +19,11 @@ _NAMED = (
     rf"(?:[a-z]+,? )?(?:\d{{1,2}}[a-z.]{{0,2}}[- ]{_MONTH}|{_MONTH} \d{{1,2}}[a-z]{{0,2}}),?[- ]"
 )
 _YEAR_FIRST = rf"\d{{4}}[-/.]\d{{1,2}}[-/.]\d{{1,2}}{_TIME}|\d{{4}}-(?:0[1-9]|1[0-2])"
+_OF_YEAR = r"(0[1-9]|1[0-2])[-/.]((?:19|20)\d\d)"
+_CLOCK = r"(?:[01]?\d|2[0-3]):[0-5]\d(?::[0-5]\d(?:\.\d+)?)?(?: ?[ap]m)?"
 PATTERN = rf"{_NUMBERED}|{_YEAR_FIRST}|{_NAMED}(?:\d{{4}}|\d\d){_TIME}"
+PATTERN += rf"|{_OF_YEAR}|{_MONTH}[-, ]+\d{{4}}|{_CLOCK}"
+LOCAL, ZONED, CLOCK = "dates in local time", "times with a UTC offset", "times of day"
 _YEARS_AHEAD = 15
 # A spreadsheet counts days from 1899-12-30, and shows that count once a cell has lost its format.
 _SERIAL_OF_1970 = 25_569
@@ -66,7 +70,9 @@ def from_serials(
     return None
 
 
-def _order(name: str, texts: pd.Series, parts: pd.DataFrame, given: str | None) -> str:
+def _order(
+    name: str, texts: pd.Series, parts: pd.DataFrame, given: str | None, learned: str | None
+) -> str:
     first, second, last = (parts[i].astype("int64") for i in range(3))
     is_short = parts[2].str.len() == 2
     fits = {
@@ -83,6 +89,8 @@ def _order(name: str, texts: pd.Series, parts: pd.DataFrame, given: str | None) 
             f"Column {name!r}, row {row}: {texts[row]!r} is no {order} date. Correct it, or give "
             f"--dates, {way_out}."
         )
+    if learned in possible:
+        return learned
     is_version = is_short & texts[parts.index].str.contains(r"^\d\.|^\d+\.\d\.")
     is_unclear = (first != second) | ("year-first" in possible)
     if not given and len(unclear := parts[is_version | (is_unclear & (len(possible) > 1))]):
@@ -109,12 +117,24 @@ def _whole_years(years: pd.Series, near: float | None) -> pd.Series:
     return years.mask(years.str.len() == 2, (end - (end - numbers) % 100).astype(years.dtype))
 
 
-def parse(name: str, texts: pd.Series, order: str | None, near: float | None = None) -> np.ndarray:
-    """`near` is a day that the dates are known to be around."""
-    near, spelled = None if near is None else 1970 + near / 365.25, texts.copy()
+def parse(
+    name: str,
+    texts: pd.Series,
+    order: str | None,
+    near: float | None,
+    learned: dict[str, str] | None,
+) -> tuple[np.ndarray, dict[str, str]]:
+    """The days, and how they are spelled. `near` is a day that they are known to be around."""
+    near, spelling = None if near is None else 1970 + near / 365.25, {}
+    spelled = texts.str.replace(f"^{_OF_YEAR}$", r"\2-\1", regex=True)
+    if (is_clock := texts.str.fullmatch(_CLOCK)).all():
+        spelled, spelling = "1970-01-01 " + texts, {"times": CLOCK}
+    elif texts.str.contains(r":\d\d(?:\.\d+)? ?(?:[ap]m )?(?:z|utc|gmt|[-+]\d\d)").any():
+        spelling = {"times": ZONED}
     if len(parts := texts[texts.str.fullmatch(_NUMBERED)].str.extract(_NUMBERED)):
         places = {"day-first": (2, 1, 0), "month-first": (2, 0, 1), "year-first": (0, 1, 2)}
-        year, month, day = (parts[i] for i in places[_order(name, texts, parts, order)])
+        spelling["order"] = _order(name, texts, parts, order, (learned or {}).get("order"))
+        year, month, day = (parts[i] for i in places[spelling["order"]])
         whole = _whole_years(year, near) + "-" + month + "-" + day + parts[3].fillna("")
         spelled.loc[parts.index] = whole
     short_named = rf"({_NAMED})(\d\d)({_TIME})"
@@ -122,9 +142,9 @@ def parse(name: str, texts: pd.Series, order: str | None, near: float | None = N
         spelled.loc[parts.index] = parts[0] + _whole_years(parts[1], near) + parts[2].fillna("")
     spelled = spelled.mask(spelled.str.contains(r"^(?:0\d|2[3-9]|[3-9]\d)\d\d[-/.]|[ -]9999\b"))
     parsed = pd.to_datetime(spelled.str.upper(), format="mixed", utc=True, errors="coerce")
-    if len(wrong := texts[parsed.isna() & spelled.notna()]):
+    if len(wrong := texts[(parsed.isna() & spelled.notna()) | (is_clock & ~is_clock.all())]):
         raise KoptError(
             f"Column {name!r}, row {wrong.index[0]}: {wrong.iloc[0]!r} is not a date. Correct it, "
             f"or give --categorical {name!r}."
         )
-    return in_days(parsed)
+    return in_days(parsed), spelling

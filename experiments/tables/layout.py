@@ -26,7 +26,7 @@ class Cells:
 
     Attributes:
         rows: The number that each row has in its source.
-        skipped: How many of the source's rows are no data, by the reason.
+        skipped: The numbers of the rows under the header that are no data, by the reason.
         separator: None if the source has types, and isn't mere text.
         is_from_people: False for Parquet and a DataFrame, whose types can be trusted.
         packed_texts: The columns of plain text that are held as categories only to save room.
@@ -35,7 +35,7 @@ class Cells:
     source: str
     columns: dict[str, pd.Series]
     rows: np.ndarray
-    skipped: collections.Counter[str] = field(default_factory=collections.Counter)
+    skipped: dict[str, list[int]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     separator: str | None = None
     is_from_people: bool = True
@@ -62,17 +62,14 @@ def header_among(top: Sequence[Row], expected: Collection[str]) -> int:
     return ([i for i in full if i in named] or named[:1] or full)[0]
 
 
-def top_of(rows: Iterator[Row], count: int = HEADER_WITHIN) -> tuple[list[Row], int]:
-    """The first rows that hold anything, and how many empty ones were among them."""
-    top, empty = list[Row](), 0
-    for row in rows:
-        if _filled(row[1]):
-            top.append(row)
-        else:
-            empty += 1
-        if len(top) == count:
+def top_of(rows: Iterator[Row], count: int = HEADER_WITHIN) -> list[Row]:
+    """So many rows that hold anything, with the empty ones after the first of them."""
+    top = list[Row]()
+    for row in itertools.dropwhile(lambda x: not _filled(x[1]), rows):
+        top.append(row)
+        if not (count := count - bool(_filled(row[1]))):
             break
-    return top, empty
+    return top
 
 
 def column_names(header: Sequence[Any], source: str) -> list[str]:
@@ -94,7 +91,7 @@ def arrange(
     as_series: Callable[[Sequence[Any]], pd.Series],
 ) -> Cells:
     """`as_series` packs part of a column, since each cell as an object would take too much room."""
-    top, empty = top_of(rows)
+    top = top_of(rows)
     if not top:
         raise KoptError(f"{source} is empty.")
     at = header_among(top, expected)
@@ -103,7 +100,7 @@ def arrange(
         header = header[:-1]
     check_size(source, 0, len(header))
     names = column_names(header, source)
-    skipped = collections.Counter({"above the header": at, "empty": empty})
+    skipped: dict[str, list[int]] = collections.defaultdict(list)
     data = _data_rows(itertools.chain(top[at + 1 :], rows), header, source, skipped)
     parts: list[list[pd.Series]] = [[as_series([])] for _ in names]
     numbers, count = [np.zeros(0, "int32")], 0
@@ -113,21 +110,28 @@ def arrange(
         for own, cells in zip(parts, zip(*(x for _, x in chunk), strict=True), strict=True):
             own.append(as_series(cells))
     columns = {x: pd.concat(own, ignore_index=True) for x, own in zip(names, parts, strict=True)}
-    return Cells(source, columns, np.concatenate(numbers), skipped)
+    notes = [f"The header is in row {top[at][0]}."] if at else []
+    return Cells(source, columns, np.concatenate(numbers), skipped, notes)
 
 
 def _data_rows(
-    rows: Iterator[Row], header: list[Any], source: str, skipped: collections.Counter[str]
+    rows: Iterator[Row], header: list[Any], source: str, skipped: dict[str, list[int]]
 ) -> Iterator[Row]:
-    width, footer = len(header), list[Row]()
+    width, footer, blank_lines = len(header), list[Row](), list[int]()
     for row in rows:
         number, cells = row
-        if _is_empty(cells[0] if cells else "") and not _filled(cells):
-            skipped["empty"] += 1
+        if len(cells) < 2 and not _filled(cells):
+            blank_lines.append(number)  # At the end of a file, these are no rows.
+            continue
+        if blank_lines:
+            skipped["empty"] += blank_lines
+            blank_lines.clear()
+        if _is_empty(cells[0]) and not _filled(cells):
+            skipped["empty"].append(number)
         elif cells[0] == header[0] and cells[:width] == header:
-            skipped["repeating the header"] += 1
+            skipped["repeating the header"].append(number)
         elif len(cells) < width and str(cells[0]).startswith("#"):
-            skipped["comments"] += 1
+            skipped["comments"].append(number)
         elif len(cells) < width and len(_filled(cells)) == 1 and re.search(r"[^-\d.,]", cells[0]):
             footer.append(row)
         elif len(cells) < width or footer:
@@ -145,4 +149,4 @@ def _data_rows(
             )
         else:
             yield row if len(cells) == width else (number, cells[:width])
-    skipped["notes below the table"] += len(footer)
+    skipped["notes below the table"] += [number for number, _ in footer]

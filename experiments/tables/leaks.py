@@ -5,7 +5,6 @@ from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
 from .columns import Column
 from .layout import UNNAMED
@@ -14,7 +13,7 @@ _PERSON = r"(?i:patient|subject|participant|person|customer|client|user|student|
 _ID = r"(?i:(^|[\W_])(id|uuid)$|^id[\W_])|[a-z]I[dD]$"
 _NAMED_ID = rf"{_ID}|^{_PERSON}[\W_]?(?i:id|no\.?|nr|num|number|code)?$"
 # These also name quantities and categories, so they count only where all values differ.
-_MAYBE_ID = r"(?i)(^|[\W_])(key|index)$"
+_MAYBE_ID = r"(?i)(^|[\W_])(key|index|row[\W_]?names?)$"
 _CODE = r"[a-z]{1,8}[-_ ]?\d{3,}|[\da-f-]{16,}"
 _MIN_GROUPS = 10
 
@@ -50,7 +49,7 @@ def repeating_id(columns: Iterable[Column]) -> Column | None:
     for column in filter(_can_be_id, columns):
         distinct = len(pd.unique(column.known))
         is_coded = distinct >= 5 * _MIN_GROUPS and column.kind == "categorical"
-        is_coded = is_coded and column.keys.astype("string").str.fullmatch(_CODE).all()
+        is_coded = is_coded and column.keys.astype("string").str.fullmatch(_CODE, case=False).all()
         if _MIN_GROUPS <= distinct < len(column.known) and (
             is_coded or is_named_as_id(column.name)
         ):
@@ -86,23 +85,22 @@ def row_codes(columns: Iterable[np.ndarray]) -> np.ndarray:
     return codes
 
 
-def repeat_by_chance(columns: list[Column]) -> bool:
+def repeat_by_chance(features: list[np.ndarray], target: np.ndarray) -> bool:
     """Whether so few values make many rows identical, as shuffling each column would too.
 
     A new row is then identical to an old one as well. To hold such rows out would test on
     combinations that the model is never asked about.
     """
-    rng, rows = np.random.default_rng(0), len(columns[0].values)
-    repeats = rows - row_codes(x.values for x in columns).max() - 1
-    if repeats < rows / 4:
+
+    def repeats(columns: Iterable[np.ndarray]) -> int:
+        return len(target) - row_codes(columns).max() - 1
+
+    rng, cells = np.random.default_rng(0), row_codes(features)
+    if (found := repeats([cells, target])) < len(target) / 4:
         return False
-    return rows - row_codes(rng.permutation(x.values) for x in columns).max() - 1 > 0.9 * repeats
-
-
-def joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Codes that are equal wherever either's are. In `first`, -1 equals nothing."""
-    first = np.where(first < 0, first.max() + 1 + np.arange(len(first)), first)
-    offset = first.max() + 1
-    size = offset + second.max() + 1
-    links = sparse.coo_array((np.ones(len(first), bool), (first, offset + second)), (size, size))
-    return pd.factorize(sparse.csgraph.connected_components(links, directed=False)[1][first])[0]
+    # Equal features with other targets are a designed experiment, whose features go together.
+    is_designed = len(target) - found > 1.1 * (cells.max() + 1)
+    return (
+        repeats(map(rng.permutation, [*([cells] if is_designed else features), target]))
+        > 0.7 * found
+    )

@@ -25,6 +25,11 @@ class AmbiguousError(KoptError):
     """Another column may yet show which mark the file uses for decimals."""
 
 
+def changes_numbers(unit: str) -> bool:
+    """Whether a number may mean something else with it than without."""
+    return bool(unit) and not re.fullmatch(_CURRENCY, unit)
+
+
 def _pattern(mark: str) -> str:
     group = "[, '’]" if mark == "." else "[. '’]"
     whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:{group}\d{{2,3}})*{group}\d{{3}})"
@@ -49,6 +54,8 @@ class Amounts:
             self.bare = texts.copy()
             self.bare.loc[dressed.index] = dressed.str.replace(_AMOUNT, r"\1\3", regex=True)
             self.units = units[units != ""]
+        self.all_units = self.units.reindex(texts.index, fill_value="")
+        self.usual_unit = self.all_units.mode()[0]
         self._fits = {mark: self.bare.str.fullmatch(_pattern(mark)) for mark in ".,"}
         self.is_number = self._fits["."] | self._fits[","]
         self.marks = [mark for mark, fits in self._fits.items() if fits.all()]
@@ -57,15 +64,17 @@ class Amounts:
     def unit(self) -> str | None:
         """The one unit, in the singular. It is None if they don't agree on one."""
         distinct = {re.sub(r"(?<=\w\w\w)s$|\.$", "", x) for x in self.units.unique()} or {""}
-        # Letters after only a few of the numbers are more likely a slip, or a code.
-        is_rare = len(self.units) < len(self.texts) / 2 and any(x.isalpha() for x in distinct)
-        return distinct.pop() if len(distinct) == 1 and not is_rare else None
+        # A suffix that some cells lack, as in 985 beside 1.8K, changes its numbers.
+        is_partial = len(self.units) < len(self.texts) and any(
+            map(changes_numbers, distinct - {"%"})
+        )
+        return distinct.pop() if len(distinct) == 1 and not is_partial else None
 
     def _error(self, row: int, complaint: str, kind: type[KoptError] = KoptError) -> KoptError:
         return kind(f"Column {self.name!r}, row {row}: {self.texts[row]!r} {complaint}")
 
-    def mark(self, known: str | None, separator: str | None) -> str:
-        """The decimal mark. One that is `known` only settles what could be read both ways."""
+    def mark(self, known: str | None, separator: str | None, learned: dict[str, str] | None) -> str:
+        """The decimal mark. What is `known` or `learned` only settles what has two readings."""
         if not self.marks:
             other = "decimal points" if self._fits["."].mean() > 0.5 else "decimal commas"
             row = self._fits["." if "points" in other else ","].idxmin()
@@ -77,12 +86,16 @@ class Amounts:
         if known or marked.empty or (self.unit in _WITH_DECIMAL_POINT and "," in marked.iloc[0]):
             return known or "."
         # Whatever writes 950 without decimals wouldn't give all other values exactly three.
-        has_whole = self.bare[~is_marked].str.contains("[1-9]").any()
-        is_suspect = has_whole and (len(marked) >= 5 or marked.str.endswith("0").any())
+        wholes = self.bare[~is_marked].str.lstrip("-+0")
+        is_regular = len(marked) >= 5 or marked.str.endswith("0").any()
+        is_suspect = (wholes.str.len() > (0 if is_regular else 2)).any()
         if self.unit not in _WITH_DECIMAL_POINT and re.fullmatch(_CURRENCY, self.unit or ""):
             is_suspect = True
-        if separator != ";" and "," not in marked.iloc[0] and not is_suspect:
-            return "."
+        if learned is None:
+            learned = {} if is_suspect else {".": "."}
+        mark = learned.get("," if "," in marked.iloc[0] else ".")
+        if mark == "," or (mark and separator != ";"):
+            return mark
         complaint = (
             "is ambiguous, as its mark may be for decimals or thousands. Give the decimal mark: "
             "--decimal . or --decimal ,"

@@ -8,7 +8,8 @@ import pandas as pd
 
 from ..errors import KoptError
 from . import dates, numbers
-from .columns import Column, Kind, plain
+from .categories import tidy, without_slips
+from .columns import Column, Kind, Spelling, plain
 from .layout import Cells
 from .options import SERIAL, Options
 from .text import TEXT
@@ -32,17 +33,14 @@ class Wanted:
         missing: The texts that stand for no value.
         near: A day that its dates are around.
         is_id: Whether words among its numbers are no fault.
+        learned: How the column was spelled in training, if these are new rows.
     """
 
     kind: Kind | None = None
     missing: tuple[str, ...] = NO_VALUE + MAYBE_NO_VALUE
     near: float | None = None
     is_id: bool = False
-
-
-def tidy(cells: pd.Series) -> pd.Series:
-    text = cells.str.normalize("NFKC") if cells.str.contains(r"[^ -~]").any() else cells
-    return text.str.strip().str.lower().str.replace(r"[ \t\r\n]{2,}|[\t\r\n]", " ", regex=True)
+    learned: Spelling | None = None
 
 
 def _as_text(cell: object) -> str:
@@ -68,12 +66,14 @@ class _Distinct:
         firsts = np.flatnonzero(np.diff(np.maximum.accumulate(self.codes), prepend=-1))
         is_text = isinstance(self.labels.dtype, pd.StringDtype)
         spelled = self.labels.array if is_text else [*map(_as_text, self.labels)]
-        self.name, self.all = name, tidy(pd.Series(spelled, rows[firsts], TEXT))
+        self.spelled = pd.Series(spelled, rows[firsts], TEXT)
+        self.counts = pd.Series(np.bincount(self.codes[self.codes >= 0]), rows[firsts])
+        self.name, self.all = name, tidy(self.spelled)
         self.texts = self.all[~self.all.isin(missing)]
 
     def share(self, chosen: pd.Series) -> float:
         """That of the cells which have these values, among those that have any of `chosen`'s."""
-        counts = pd.Series(np.bincount(self.codes[self.codes >= 0]), self.all.index)[chosen.index]
+        counts = self.counts[chosen.index]
         return float(counts[chosen].sum() / counts.sum())
 
     def spread(self, values: np.ndarray, of: pd.Series, missing: float) -> np.ndarray:
@@ -82,15 +82,19 @@ class _Distinct:
         by_code[np.searchsorted(self.all.index, of.index)] = values
         return by_code[self.codes]
 
-    def categories(self, remark: str = "") -> Column:
-        # 7, 07 and 7.0 are one category, since spreadsheets and pandas turn each into the others.
-        keys = self.texts.str.replace(r"^(-?)0*(\d+)(?:[.,]0+)?$", r"\1\2", regex=True)
-        keys = keys.str.replace(r"([a-z])\.$", r"\1", regex=True)
-        codes, distinct = pd.factorize(keys, sort=True)
-        first = keys.index[np.unique(codes, return_index=True)[1]]
-        labels = self.labels[np.searchsorted(self.all.index, first)]
-        values = self.spread(codes.astype("int32"), keys, -1)
-        return Column(self.name, "categorical", values, distinct, labels, remark=remark)
+    def categories(self, remark: str = "", is_declared: bool = False) -> Column:
+        own = self.spelled[self.texts.index].str.strip()
+        keys = own if is_declared else without_slips(own, self.counts[own.index].to_numpy())
+        if len(slips := own[own != keys]):
+            example = f"{slips.iloc[0]!r} as {keys[slips.index[0]]!r}"
+            remark = f"{remark}; spellings taken for slips: {len(slips):,}, such as {example}"
+        usual = own[own == keys].drop_duplicates().sort_values()
+        usual = usual.sort_values(key=tidy, kind="stable")
+        labels = self.labels[np.searchsorted(self.all.index, usual.index)]
+        values = self.spread(pd.Index(usual).get_indexer(keys).astype("int32"), keys, -1)
+        return Column(
+            self.name, "categorical", values, pd.Index(usual), labels, "", remark.strip("; ")
+        )
 
 
 class Parser:
@@ -142,34 +146,37 @@ class Parser:
             return self._checked(typed, cells.isna().to_numpy())
         distinct = _Distinct(name, cells, self._rows, wanted.missing)
         if wanted.kind == "categorical":
-            return distinct.categories()
+            return distinct.categories(is_declared=not wanted.is_id)
         texts = distinct.texts[~distinct.texts.str.fullmatch(_NO_NUMBER)]
         if texts.empty:
             nothing = np.full(len(cells), np.nan)
             return Column(name, wanted.kind, nothing) if wanted.kind else distinct.categories()
         amounts, is_date = numbers.Amounts(name, texts), texts.str.fullmatch(dates.PATTERN)
         if is_date.all() and wanted.kind != "numeric":
-            days = dates.parse(name, texts, self._order, wanted.near)
-            column = Column(name, "date", distinct.spread(days, texts, np.nan))
+            days, spelling = dates.parse(name, texts, self._order, wanted.near, wanted.learned)
+            column = Column(name, "date", distinct.spread(days, texts, np.nan), spelling=spelling)
             return self._checked(column, ~distinct.spread(np.ones(len(days), bool), texts, False))
         is_stored_as_text = self._separator is None and distinct.labels.inferred_type == "string"
         if wanted.kind is None and (remark := _why_codes(texts, is_stored_as_text)):
             return distinct.categories(remark)
         if amounts.is_number.all() and amounts.unit is not None and wanted.kind != "date":
-            column = self._numeric(distinct, amounts)
+            column = self._numeric(distinct, amounts, wanted.learned)
             return replace(column, remark="stored as text") if is_stored_as_text else column
         if wanted.is_id:
             return distinct.categories()
         return distinct.categories(_refuse_mixed(distinct, amounts, is_date, wanted.kind))
 
-    def _numeric(self, distinct: _Distinct, amounts: numbers.Amounts) -> Column:
-        mark = amounts.mark(self._options.decimal, self._separator)
+    def _numeric(
+        self, distinct: _Distinct, amounts: numbers.Amounts, learned: Spelling | None
+    ) -> Column:
+        mark = amounts.mark(self._options.decimal, self._separator, learned)
         if len(amounts.marks) == 1:
             self._proven.add(mark)
         values = distinct.spread(amounts.values(mark), amounts.texts, np.nan)
         words = distinct.texts.drop(amounts.texts.index).tolist()
         remark = f"such as {', '.join(words[:3])}" if words else ""
         column = Column(distinct.name, "numeric", values, unit=amounts.unit or "", remark=remark)
+        column.spelling = {x: mark for x in ".," if amounts.bare.str.contains(x, regex=False).any()}
         return self._checked(column, np.isnan(values))
 
     def _checked(self, column: Column, was_missing: np.ndarray) -> Column:
@@ -212,9 +219,12 @@ def _typed(name: str, cells: pd.Series) -> Column | None:
         values = cells.astype("Float64" if kind != "decimal" else "float64")
         values = values.to_numpy("float64", na_value=np.nan)
         is_code = kind == "integer" and np.any(np.abs(values) >= 2**53)
-        return None if is_code else Column(name, "numeric", values)
+        spelling = {".": "."} if np.any(values % 1 > 0) else {}
+        return None if is_code else Column(name, "numeric", values, spelling=spelling)
     if kind in ("datetime64", "datetime", "date"):
-        return Column(name, "date", dates.in_days(pd.to_datetime(cells, utc=True, errors="coerce")))
+        days = dates.in_days(pd.to_datetime(cells, utc=True, errors="coerce"))
+        has_zone = any(getattr(x, "tzinfo", None) for x in cells.dropna()[:1])
+        return Column(name, "date", days, spelling={"times": dates.ZONED} if has_zone else {})
     if kind in ("timedelta64", "timedelta"):
         seconds = pd.to_timedelta(cells).dt.total_seconds().to_numpy("float64", na_value=np.nan)
         return Column(name, "numeric", seconds, unit="s")
@@ -230,7 +240,9 @@ def _refuse_mixed(
     if kind is None:
         advice = f"Correct it, or give --categorical {name!r} or --drop {name!r}."
     is_bound = texts.str.fullmatch(numbers.BOUND)
-    is_number = amounts.is_number & ~texts.index.isin(_odd_units(amounts))
+    is_number = amounts.is_number & (
+        (amounts.all_units == amounts.usual_unit) | (amounts.unit is not None)
+    )
     for what, fits, near in (
         ("dates", is_date, is_date),
         ("numbers", is_number, amounts.is_number | is_bound),
@@ -239,17 +251,8 @@ def _refuse_mixed(
         is_open_ended = what == "numbers" and is_bound.any() and distinct.share(fits) > 0.5
         is_required = kind == {"dates": "date", "numbers": "numeric"}[what]
         if (is_required or (kind is None and (is_many or is_open_ended))) and not fits.all():
-            row = fits.idxmin()
+            row, unit = fits.idxmin(), amounts.usual_unit and f" in {amounts.usual_unit!r}"
             raise KoptError(
-                f"Column {name!r} holds {what}, but row {row} has {texts[row]!r}. {advice}"
+                f"Column {name!r} holds {what}{unit}, but row {row} has {texts[row]!r}. {advice}"
             )
     return "numbers among words, read as categories" if distinct.share(is_number) > 0.5 else ""
-
-
-def _odd_units(amounts: numbers.Amounts) -> pd.Index:
-    """The rows whose unit isn't the commonest one."""
-    if amounts.unit is not None:
-        return pd.Index([])
-    if len(amounts.units) < len(amounts.texts) / 2:
-        return amounts.units.index
-    return amounts.units.index[amounts.units != amounts.units.mode()[0]]

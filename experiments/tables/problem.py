@@ -2,6 +2,7 @@
 
 import functools
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import keras
 import numpy as np
 import pandas as pd
 
-from kopt.integration.metrics import BalancedAccuracy
+from kopt.integration.metrics import BalancedAccuracy, ErrorOfLogs
 
 from ..errors import KoptError
 from ..problems.models import mlp
@@ -17,17 +18,19 @@ from ..problems.problem import Problem
 from ..problems.resampling import Pool, Resampler, Timeline
 from ..problems.splits import hash_arrays
 from . import baselines, table
-from .encoding import Encoding, fit_feature
+from .encoding import Encoding, fit_feature, log_offset
 from .options import Options, check_size
 
 _PATIENCE = 4
 
 
-def _model(width: int, classes: int) -> keras.Model:
+def _model(width: int, classes: int, is_logged: bool) -> keras.Model:
     """The first metric is AUC or balanced accuracy, since accuracy hides a rare class."""
     model = mlp(width, (64, 64), classes or None)
     metrics: list[Any] = ["mae", keras.metrics.RootMeanSquaredError("rmse")]
-    if classes == 2:
+    if is_logged:
+        metrics = [ErrorOfLogs("mae"), ErrorOfLogs("rmse")]
+    elif classes == 2:
         auc = keras.metrics.AUC(1000, name="auc", from_logits=True)
         metrics = [auc, keras.metrics.BinaryAccuracy("accuracy", threshold=0.0)]
     elif classes:
@@ -62,15 +65,16 @@ class TableProblem(Problem):
         )
         contents = hash_arrays(x.values for x in (*found.features, target))
         super().__init__(
-            functools.partial(_model, width, self._classes),
+            functools.partial(_model, width, self._classes, log_offset(target) is not None),
             Pool(resampler, self._encoded, contents),
             name=name,
-            notes=(*found.notes[:2], *resampler.notes, *found.notes[2:]),
+            notes=(*found.notes[:2], *resampler.notes, *found.notes[2:], *found.details),
             callbacks=None if options.early_stopping is False else _early_stopping,
             # About a thousand updates in an epoch at most, so that a large table stays quick.
             batch_size=int(np.clip(2 ** np.ceil(np.log2(rows / 1000)), 32, 1024)),
         )
-        self._scales: dict[int, float] = {}
+        self.private_notes = tuple(found.details)
+        self._of_target: dict[int, Encoding] = {}
 
     def _fitted(self, train: np.ndarray) -> Encoding:
         found, seen = self.table, self._resampler.seen
@@ -84,17 +88,19 @@ class TableProblem(Problem):
     def _training_rows(self, seed: int) -> np.ndarray:
         return self.rows(self._resampler, seed if self.split_seed is None else self.split_seed)[0]
 
-    def _scale(self, seed: int) -> float:
-        seed = seed if self.split_seed is None else self.split_seed
-        if seed not in self._scales:
-            self._scales[seed] = Encoding.of([], self.table.target, self._training_rows(seed)).scale
-        return self._scales[seed]
+    def _target(self, seed: int) -> Encoding:
+        if seed not in self._of_target:
+            self._of_target[seed] = Encoding.of([], self.table.target, self._training_rows(seed))
+        return self._of_target[seed]
 
     def units(self, seed: int) -> dict[str, float]:
-        return {} if self._classes else dict.fromkeys(("mae", "rmse"), self._scale(seed))
+        if self._classes:
+            return {}
+        own = self._target(seed if self.split_seed is None else self.split_seed)
+        return dict.fromkeys(("mae", "rmse"), own.scale if own.offset is None else np.exp(own.mean))
 
     def baselines(self, seed: int) -> dict[str, dict[str, float]]:
-        return baselines.score(self.splits(seed), self._classes, self._scale(seed))
+        return baselines.score(self.splits(seed), replace(self._target(seed), floor=None))
 
     def complete(self, model_file: Path, seed: int) -> None:
         self._fitted(self._training_rows(seed)).add_to(model_file)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ..errors import KoptError, unknown
-from . import leaks, parsing, reading, targets, totals
+from . import encoding, leaks, parsing, reading, targets, totals
 from .columns import Column
 from .layout import Cells
 from .options import Options, spelled
@@ -24,6 +24,7 @@ class Table:
     Attributes:
         groups: Codes for the rows that must stay together, if any must.
         notes: All that was inferred or left out.
+        details: A line for each column. These show cells, so they are for the terminal only.
     """
 
     target: Column
@@ -31,6 +32,7 @@ class Table:
     groups: np.ndarray | None
     time: Column | None
     notes: list[str]
+    details: list[str]
 
 
 def load(source: pd.DataFrame | str | Path, options: Options) -> Table:
@@ -52,14 +54,15 @@ def load(source: pd.DataFrame | str | Path, options: Options) -> Table:
             f"{cells.source} has no column to predict {target.name!r} from. "
             f"Left out: {omitted or 'none'}. --keep uses one anyway."
         )
-    groups, grouping = _groups(group, features, target, options)
-    notes = [_task(target), _rows(cells, len(target.values)), *cells.notes, *grouping]
+    time = columns.get(options.time or "")
+    groups, grouping = _groups(group, [*features, time] if time else features, target, options)
+    notes = [*_overview(cells, target), *cells.notes, *grouping]
     if left_out:
         notes.append(f"Columns left out: {omitted}. --keep uses one anyway.")
-    notes += [f"Column {x.name}: {x.summary()}." for x in [target, *features[:_COLUMNS_SHOWN]]]
+    details = [_detail(x, x is target, cells.rows) for x in [target, *features[:_COLUMNS_SHOWN]]]
     if len(features) > _COLUMNS_SHOWN:
-        notes.append(f"{len(features) - _COLUMNS_SHOWN:,} more columns are used.")
-    return Table(target, features, groups, columns.get(options.time or ""), notes)
+        details.append(f"{len(features) - _COLUMNS_SHOWN:,} more columns are used.")
+    return Table(target, features, groups, time, notes, details)
 
 
 def _as_spelled(options: Options, cells: Cells) -> Options:
@@ -86,8 +89,7 @@ def _as_spelled(options: Options, cells: Cells) -> Options:
 
 def _leave_out(cells: Cells, is_unwanted: np.ndarray, reason: str) -> None:
     if is_unwanted.any():
-        first = cells.rows[is_unwanted.argmax()]
-        cells.skipped[f"{reason} (first in row {first})"] += is_unwanted.sum()
+        cells.skipped[reason] = cells.rows[is_unwanted].tolist()
         cells.rows = cells.rows[~is_unwanted]
         for name, column in cells.columns.items():
             cells.columns[name] = column[~is_unwanted].reset_index(drop=True)
@@ -164,31 +166,38 @@ def _as_feature(column: Column, options: Options) -> Column:
 
 
 def _groups(
-    group: Column | None, features: list[Column], target: Column, options: Options
+    group: Column | None, columns: list[Column], target: Column, options: Options
 ) -> tuple[np.ndarray | None, list[str]]:
-    notes, codes = [], leaks.row_codes(x.values for x in features)
-    repeats = len(codes) - codes.max() - 1
-    is_chance = repeats and leaks.repeat_by_chance([*features, target])
-    if is_chance:
-        notes.append(f"Rows that repeat others, as they must with so few values: {repeats:,}.")
-    elif repeats:
-        notes.append(f"Rows that repeat others: {repeats:,}. Identical rows stay in one split.")
-    keeps_copies = repeats and not is_chance
-    if group is None:
-        return codes if keeps_copies else None, notes
-    how = (
-        "" if options.group else f" It looks like an ID; --keep {group.name!r} makes it a feature."
-    )
-    count = len(pd.unique(group.known))
-    notes.append(f"Rows are split in {count:,} groups by {group.name!r}.{how}")
-    return leaks.joined(group.codes(), codes if keeps_copies else np.arange(len(codes))), notes
+    """Equal rows of two groups are two observations, so groups are never joined."""
+    if group is not None:
+        how = "" if options.group else f" It looks like an ID; --keep {group.name!r} uses it."
+        note = f"Rows are split in {len(pd.unique(group.known)):,} groups by {group.name!r}.{how}"
+        alone = group.codes().max() + group.is_missing.cumsum()
+        return np.where(group.is_missing, alone, group.codes()), [note]
+    features = [x.values for x in columns]
+    codes = leaks.row_codes([*features, target.values])
+    if not (repeats := len(codes) - codes.max() - 1):
+        return None, []
+    if leaks.repeat_by_chance(features, target.values):
+        return None, [f"Rows that repeat others, as they must with so few values: {repeats:,}."]
+    return codes, [f"Rows that repeat others: {repeats:,}. Identical rows stay in one split."]
 
 
-def _task(target: Column) -> str:
+def _overview(cells: Cells, target: Column) -> list[str]:
     how = f"classification with {len(target.keys)} classes" if len(target.keys) else "regression"
-    return f"Task: predict {target.name!r}, {how}."
+    how += "" if encoding.log_offset(target) is None else ", on a log scale for its long tail"
+    found = {reason: rows for reason, rows in cells.skipped.items() if rows}
+    skipped = "; ".join(f"{len(x):,} {reason} (first in row {x[0]})" for reason, x in found.items())
+    rows = f"Rows used: {len(cells.rows):,}." + (f" Rows left out: {skipped}." if skipped else "")
+    return [f"Task: predict {target.name!r}, {how}.", rows]
 
 
-def _rows(cells: Cells, used: int) -> str:
-    skipped = "; ".join(f"{count:,} {reason}" for reason, count in cells.skipped.items() if count)
-    return f"Rows used: {used:,}." + (f" Rows left out: {skipped}." if skipped else "")
+def _detail(column: Column, is_target: bool, rows: np.ndarray) -> str:
+    text = f"Column {column.name}: {column.summary()}"
+    if len(column.keys) > encoding.MAX_LEVELS and not is_target:
+        text += f"; only the {encoding.MAX_LEVELS} commonest get an input"
+    if column.kind != "categorical":
+        low, high = encoding.usual_range(column.known)
+        if len(far := rows[(column.values < low) | (column.values > high)]):
+            text += f"; {len(far):,} far from the rest (first in row {far[0]})"
+    return f"{text}."

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from ..errors import KoptError, unknown
-from . import parsing
+from . import categories, parsing
 from .columns import Column
 from .layout import Cells
 from .options import Options, spelled
@@ -45,7 +45,7 @@ def wanted(cells: Cells, name: str, options: Options) -> parsing.Wanted:
         return parsing.Wanted("numeric" if is_typed_as_classes else None)
     if pd.api.types.infer_dtype(column) != "string" and name not in cells.packed_texts:
         return parsing.Wanted()
-    texts = parsing.tidy(column.astype("string").dropna())
+    texts = categories.tidy(column.astype("string").dropna())
     is_unclear, others = texts.isin(parsing.MAYBE_NO_VALUE), texts.drop_duplicates()
     others = others[~others.isin(parsing.NO_VALUE + parsing.MAYBE_NO_VALUE)]
     if others.empty or others.str.contains(r"\d").mean() > 0.5:
@@ -77,6 +77,12 @@ def settled(target: Column, task: str | None) -> Column:
     is_few = target.is_whole and distinct <= min(_FEW_VALUES, rows / 5) and not target.unit
     if target.kind == "numeric" and (task == "regression" or not (task or is_few)):
         return target
+    counts = pd.Series(target.values).value_counts().sort_index()
+    if is_few and not task and distinct > 2 and counts.iloc[-1] < counts.max() / 3:
+        raise KoptError(
+            f"{name!r} has {distinct} whole numbers that thin out towards the largest, as counts "
+            "do. Give --task regression for counts or scores, or --task classification for classes."
+        )
     if distinct > min(MAX_CLASSES, rows / 2):
         raise KoptError(
             f"{name!r} has {distinct:,} classes in {rows:,} rows. "

@@ -21,7 +21,7 @@ from .options import MAX_BYTES, check_size
 TEXT = pd.StringDtype("pyarrow")
 # Of those that fit equally, a comma is the least likely, since it also stands inside numbers.
 _SEPARATORS = "\t;|,"
-_ROWS_SNIFFED = 200
+_ROWS_SNIFFED, _LONGEST_LINE = 200, 2**24
 _OPEN = r'"(.*[^"])?'
 
 
@@ -34,8 +34,15 @@ class _File:
     def __init__(self, path: Path) -> None:
         self.name = path.name
         with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
-            size = file.seek(MAX_BYTES + 1) if isinstance(file, gzip.GzipFile) else 0
-            check_size(self.name, 0, 0, size)
+            # Counted first, since a small file may unpack to more than there is memory for.
+            lines = 0
+            while part := file.read(_LONGEST_LINE):
+                found = max(part.count(b"\n"), part.count(b"\r"))
+                check_size(
+                    self.name, (lines := lines + found) - layout.HEADER_WITHIN, 0, file.tell()
+                )
+                if not found and len(part) == _LONGEST_LINE:
+                    raise KoptError(f"{self.name} has a line of over 16 MiB, which is the limit.")
             file.seek(0)
             self.bytes = file.read()
         decoded = UnicodeDammit(self.bytes, user_encodings=["utf-8", "windows-1252"])
@@ -78,7 +85,7 @@ def _sample(file: _File, separator: str) -> list[Row]:
     rows = list[Row]()
     with contextlib.suppress(_QuoteError):
         rows.extend(itertools.islice(file.rows(separator), 5 * _ROWS_SNIFFED))
-    return layout.top_of(iter(rows), _ROWS_SNIFFED)[0]
+    return [x for x in layout.top_of(iter(rows), _ROWS_SNIFFED) if "".join(x[1]).strip()]
 
 
 def _fit(file: _File, separator: str, expected: Collection[str]) -> tuple[bool, float]:

@@ -34,7 +34,7 @@ def by_their_sums(columns: list[Column]) -> list[int]:
     count, marked = len(columns[0].values), set[int]()
     for column in columns:
         if column.kind == "categorical" and len(column.keys):
-            codes = np.flatnonzero(column.keys.astype("string").str.fullmatch(_LABEL))
+            codes = np.flatnonzero(column.keys.astype("string").str.fullmatch(_LABEL, case=False))
             marked.update(np.flatnonzero(np.isin(column.values, codes)).tolist())
     found: list[int] = []
     for at in sorted(marked) if len(marked) < count / 3 else ():

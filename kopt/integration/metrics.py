@@ -1,4 +1,4 @@
-"""A metric that the lab compiles into models. It is here so that `import kopt` can load those."""
+"""Metrics that the lab compiles into models. They are here so that `import kopt` can load those."""
 
 from typing import Any
 
@@ -30,3 +30,19 @@ class BalancedAccuracy(keras.metrics.Metric):
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"classes": self.classes}
+
+
+@keras.saving.register_keras_serializable("kopt")
+class ErrorOfLogs(keras.metrics.Mean):
+    """The "mae" or the "rmse" of a target whose logarithm the model predicts."""
+
+    def __init__(self, name: str, dtype: Any = None) -> None:
+        super().__init__(name=name, dtype=dtype)
+        self._power, self._direction = {"mae": 1, "rmse": 2}[name], "down"
+
+    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+        errors = ops.abs(ops.exp(ops.minimum(y_pred, 30.0)) - ops.exp(ops.cast(y_true, self.dtype)))
+        super().update_state(errors**self._power, sample_weight)
+
+    def result(self) -> Any:
+        return super().result() ** (1 / self._power)

@@ -3,6 +3,7 @@
 import csv
 import io
 import zipfile
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -51,7 +52,9 @@ def test_a_regression_is_scored_and_predicted_in_its_own_units(folder):
     respelled = respelled.assign(zip=new.zip.astype(int), note="hi").rename(columns=str.upper)
     respelled.iloc[:, ::-1].to_csv("new.csv", sep=";", index=False, date_format="%d.%m.%Y")
     pd.testing.assert_frame_equal(predict("model.keras", "new.csv"), expected)
-    assert np.isfinite(predict("model.keras", new.assign(zip="99999", area=None)).prediction).all()
+    with pytest.warns(UserWarning, match="Cells of '(zip|area)': 50"):
+        unknown = predict("model.keras", new.assign(zip="99999", area=None))
+    assert np.isfinite(unknown.prediction).all()
     assert predict("model.keras", new[:0]).empty
     with pytest.raises(KoptError, match="the column 'area', 'sold'"):
         predict("model.keras", new[["zip"]])
@@ -108,3 +111,36 @@ def test_two_numbered_classes_stay_numbers(folder):
     found = predict("model.keras", frame)
     assert (found.prediction == frame.price).mean() > 0.9
     assert ((found["probability_1"] > 0.5) == (found.prediction == 1)).all()
+
+
+def test_a_long_tail_is_learned_as_logs_and_no_cell_is_stored(folder):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(
+        {"x": rng.normal(size=400) + 7654, "mail": rng.choice(["a@b.c", "d@e.f"], 400)}
+    )
+    frame["sales"] = np.exp(5 + 1.5 * (frame.x - 7654) + rng.normal(0, 0.1, 400))
+    result = compare(frame, ADAM, target="sales", save="m.keras", budget="1 fit", verbose=False)
+    problem = loading.load(frame, target="sales")
+    assert "on a log scale" in problem.notes[0] and "a@b.c" in " ".join(problem.notes)
+    seed = result.best.finals[0].trial.seed
+    validation = frame.iloc[problem.rows(problem.pool.resampler, seed)[1]]
+    found = predict("m.keras", validation).prediction
+    errors, run = (found - validation.sales).abs(), result.best.finals[0].result
+    assert np.median(errors / validation.sales) < 0.15 and found.min() > 0
+    measured = run.last("val_mae"), run.last("val_rmse")
+    assert (errors.mean(), np.sqrt((errors**2).mean())) == pytest.approx(measured, rel=1e-3)
+    assert result.baselines.val_mae[1] < 0.2 * result.baselines.val_mae[0]
+    for file in (x for x in Path().rglob("*") if x.is_file() and x.suffix != ".keras"):
+        assert b"a@b.c" not in file.read_bytes() and b"from 765" not in file.read_bytes()
+
+
+@pytest.mark.slow
+def test_a_study_that_ends_in_scouting_has_baselines_too(folder):
+    frame = houses(1000).assign(noise=np.random.default_rng(5).normal(size=1000))
+    results = [
+        compare(frame, "adam", target=x, budget="3 fits", verbose=False) for x in ("price", "noise")
+    ]
+    assert [(x.is_scouted, len(x.baselines), x.has_learned) for x in results] == [
+        (True, 3, True),
+        (True, 3, False),
+    ]

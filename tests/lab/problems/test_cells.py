@@ -111,3 +111,45 @@ def test_what_has_several_is_refused_with_its_column_and_row(cells, message):
 )
 def test_codes_are_categories(cells):
     assert list(column(cells).labels) == cells
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["AA", "Aa", "aa"], ["AA", "Aa", "aa"]),
+        (["AaBb"] * 50 + ["aabb"], ["AaBb", "aabb"]),
+        (["Co", "CO", "mW", "MW"], ["CO", "Co", "MW", "mW"]),
+        (["010", "0010", "10.0", "V10"], ["0010", "010", "10.0", "V10"]),
+        (["NY"] * 20 + ["ny", "CA"], ["CA", "NY"]),
+        (["New York", "new  york", "New York", "NO", "no", "no"], ["New York", "no"]),
+    ],
+)
+def test_only_slips_are_merged_and_the_notes_say_so(cells, expected):
+    found = column(cells)
+    assert list(found.labels) == expected
+    assert ("taken for slips" in found.summary()) == (len({*cells}) > len(expected))
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        ([f"{x}K" for x in NUMBERS] + ["985"], "numbers in 'k', but row 32 has '985'"),
+        ([f"{x} CR" for x in NUMBERS[:20]] + NUMBERS[20:], "numbers in 'cr', but row 22"),
+        (["950", "870", "1.129"], "'1.129' is ambiguous"),
+        ([f"2020-01-{x}" for x in range(10, 30)] + ["08:30"], "'08:30' is not a date"),
+    ],
+)
+def test_no_suffix_or_mark_is_cut_off(cells, message):
+    with pytest.raises(KoptError, match=message):
+        column(cells)
+
+
+@pytest.mark.parametrize("spelling", ["%b %Y", "%B %Y", "%m.%Y", "%m/%Y", "%Y-%m", "%b-%Y"])
+def test_months_are_dates(spelling):
+    months = [datetime.date(2010, 1, 1), datetime.date(1999, 12, 1)]
+    assert parse([x.strftime(spelling) for x in months]) == [*map(str, months)]
+
+
+def test_times_of_day_are_shares_of_a_day():
+    found = column(["06:00", "6:00 PM", "12:00:00"])
+    assert (found.values.tolist(), found.summary()) == ([0.25, 0.75, 0.5], "times of day")

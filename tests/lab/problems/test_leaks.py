@@ -92,3 +92,43 @@ def test_a_timeline_divides_no_moment_or_group(rows, is_grouped):
 def test_a_copy_of_the_target_is_left_out(target, copy):
     problem = loading.load(visits().assign(other=copy), target=target)
     assert "other (a copy of the target)" in " ".join(problem.notes)
+
+
+def experiment(repeats, outcome):
+    """Each dose is given twice, as a number and as a name, in each of two regions."""
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame([(d, r) for d in range(10) for r in "ns"] * repeats, columns=["d", "r"])
+    frame["name"] = frame.d.map("dose {}".format)
+    return frame.assign(y=outcome(rng, frame.d))
+
+
+@pytest.mark.parametrize(
+    "outcome",
+    [
+        lambda rng, dose: (10 * dose + rng.normal(size=len(dose))).round(1),
+        lambda rng, dose: rng.random(len(dose)) < (dose + 1) / 11,
+    ],
+)
+def test_no_cell_of_a_designed_experiment_is_held_out(outcome):
+    frame = experiment(20, outcome)
+    problem = loading.load(frame, target="y")
+    assert len(frame.iloc[parts(problem)[0]].groupby(["d", "r"])) == 20
+
+
+def test_an_experiment_that_was_pasted_twice_keeps_its_copies_together():
+    frame = pd.concat([experiment(5, lambda rng, dose: dose + rng.normal(size=len(dose)))] * 2)
+    assert is_apart(frame.y, loading.load(frame, target="y"))
+
+
+def test_patients_with_equal_rows_stay_separate_groups_however_their_ids_are_typed():
+    frame = pd.DataFrame([(p, w) for p in range(40) for w in range(5)], columns=["p", "week"])
+    frame["ill"] = (frame.p + frame.week) % 3 == 0
+    frame["who"] = [f"{'pP'[w % 2]}at{p}" for p, w in zip(frame.p, frame.week, strict=True)]
+    problem = loading.load(frame.drop(columns="p"), target="ill", group="who")
+    assert is_apart(frame.p, problem) and [len(x) for x in parts(problem)] == [110, 30, 30, 30]
+
+
+def test_equal_rows_at_other_times_are_all_used():
+    frame = pd.DataFrame({"year": np.arange(200) // 2, "x": np.arange(200) % 90})
+    problem = loading.load(frame.assign(y=frame.x**0.5 % 1), target="y", time="year")
+    assert sum(map(len, parts(problem))) == 200

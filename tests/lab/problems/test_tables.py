@@ -1,15 +1,20 @@
 """Users' tables: every way of saving one gives the clean file's problem, or a reason."""
 
+import datetime
 import gzip
 import io
 import pickle
+import tracemalloc
 
 import numpy as np
+import openpyxl
 import pandas as pd
+import pyarrow as pa
 import pytest
 from kopt.experiments import KoptError
 from kopt.experiments.api import loading
 from kopt.experiments.tables.options import MAX_BYTES, MAX_ROWS
+from pyarrow import parquet
 
 
 def customers(rows=60):
@@ -261,3 +266,90 @@ def test_a_spreadsheets_counts_of_days_are_dates_or_else_a_question(tmp_path):
     assert kinds(path, dates="serial") == [("date", 18_434), ("date", 18_431)]
     assert kinds(path, keep="joined") == [("numeric", 44_003), ("date", 18_431)]
     assert kinds(frame) == [("numeric", 44_003), ("numeric", 44_000)]
+
+
+def test_typed_and_declared_categories_are_never_merged(tmp_path):
+    frame = customers().assign(city=["Bonn", "BONN", "bonn", "Ulm"] * 15)
+    tables = [
+        loading.load(frame.astype({"city": "category"}), target="Churned"),
+        load(tmp_path, text(frame), categorical="city"),
+        load(tmp_path, text(frame)),
+    ]
+    assert [len(x.table.features[0].keys) for x in tables] == [4, 4, 2]
+
+
+def test_categories_that_get_no_input_are_mentioned():
+    frame = pd.DataFrame(
+        {"street": [f"street {i % 150}" for i in range(600)], "y": np.arange(600.0)}
+    )
+    assert "only the 100 commonest get an input" in loading.load(frame, target="y").notes[-1]
+
+
+def test_whole_numbers_that_thin_out_are_a_question():
+    frame = customers(200).assign(visits=np.random.default_rng(0).poisson(1, 200))
+    with pytest.raises(KoptError, match=r"as counts do\. Give --task regression"):
+        loading.load(frame, target="visits")
+    assert loading.load(frame, target="visits", task="regression").notes[0].endswith("regression.")
+
+
+def test_rs_row_names_are_no_feature(tmp_path):
+    frame = customers().assign(rownames=np.sort(np.random.default_rng(0).permutation(400)[:60]))
+    assert contents(load(tmp_path, text(frame))) == contents(load(tmp_path, text()))
+
+
+def test_a_workbooks_merged_cells_and_far_formats(tmp_path):
+    frame = customers().sort_values("city")
+    frame.set_index(["city", "visits"]).to_excel(tmp_path / "a.xlsx")
+    book = openpyxl.load_workbook(tmp_path / "a.xlsx")
+    assert book.active.merged_cells.ranges
+    for far in ("XFD2", "A1048576"):
+        book.active[far].number_format = "0.0"
+    book.save(tmp_path / "a.xlsx")
+    found = loading.load(tmp_path / "a.xlsx", target="Churned")
+    assert contents(found) == contents(load(tmp_path, text(frame)))
+    assert "empty (" not in found.notes[1]
+
+
+def test_text_among_a_workbooks_numbers_is_read_as_in_a_text_file(tmp_path):
+    frame = customers().assign(visits=[*range(900, 959), "1.129"])
+    frame.to_excel(tmp_path / "a.xlsx", index=False)
+    with pytest.raises(KoptError, match=r"row 61: '1.129' is ambiguous"):
+        loading.load(tmp_path / "a.xlsx", target="Churned")
+
+
+def test_a_folder_as_spark_writes_it(tmp_path):
+    frame = customers().astype({"joined": "datetime64[us]"})
+    frame.loc[7, "joined"] = datetime.datetime(9999, 12, 31)
+    (folder := tmp_path / "customers").mkdir()
+    for i, part in enumerate((frame[:25], frame[25:])):
+        table = pa.Table.from_pandas(part, preserve_index=False).replace_schema_metadata()
+        options = {"use_deprecated_int96_timestamps": True, "store_schema": False}
+        parquet.write_table(table, folder / f"part-{i}.snappy.parquet", **options)
+    for name in ("_SUCCESS", ".part-0.snappy.parquet.crc"):
+        (folder / name).write_text("")
+    frame.loc[7, "joined"] = None
+    assert contents(loading.load(folder, target="Churned")) == contents(load(tmp_path, text(frame)))
+
+
+@pytest.mark.parametrize(("part", "message"), [(b"1,2\n", "rows; the limit"), (b"1,2,", "16 MiB")])
+def test_a_small_file_that_unpacks_to_too_much_is_refused_in_little_memory(tmp_path, part, message):
+    tracemalloc.start()
+    try:
+        with pytest.raises(KoptError, match=message):
+            load(tmp_path, gzip.compress(part * 2**20) * 450, "a.csv.gz", target="y")
+        assert tracemalloc.get_traced_memory()[1] < 100e6
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("row", [0, 1, 2, 3])
+def test_one_huge_cell_moves_no_other_input_and_its_row_is_named(row):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(200, 2)), columns=["x", "y"])
+    clean = loading.load(frame, target="y")
+    at = [*clean.rows(clean.pool.resampler, 0), clean.pool.resampler.test][row][0]
+    frame.loc[at, "x"] = 999_999
+    spoilt = loading.load(frame, target="y")
+    assert f"1 far from the rest (first in row {at + 1})" in spoilt.notes[-1]
+    gaps = [a.data[0] - b.data[0] for a, b in zip(clean.splits(0), spoilt.splits(0), strict=True)]
+    *others, own = np.sort(np.abs(np.concatenate(gaps)).ravel())
+    assert max(others) < 0.1 and own < 4
