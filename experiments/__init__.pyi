@@ -122,6 +122,8 @@ def predict(
 ) -> pd.DataFrame:
     """Return a DataFrame with each row's `prediction`, and its `probability_<class>` if any.
 
+    A row without any value gets none. Warnings count the cells that the model couldn't use.
+
     Args:
         model: A `.keras` file that `compare` or `train` saved from a table.
         file: A DataFrame or a table's path, with the model's columns in any order.
