@@ -82,6 +82,7 @@ def test_a_library_is_imported_in_its_own_room_only(library, rooms):
     assert users and [x for x in users if not x.startswith(rooms)] == []
 
 
+@pytest.mark.slow
 def test_protocol_and_analysis_are_tested_without_any_framework():
     blocked = dict.fromkeys(["tensorflow", "keras", "mlflow"])
     tests = ["-q", "tests/lab/protocol/test_protocol.py", "tests/lab/analysis/test_leaderboard.py"]

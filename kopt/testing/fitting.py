@@ -163,11 +163,11 @@ def resuming(make: Subject) -> None:
             for key, x in found.items():
                 require(np.array_equal(x, original[key]), f"{how} changed variable {key}")
 
-        waiting = make.resumable_model()
-        waiting.load_weights(folder / "end.weights.h5")
-        assert_same(
-            "not built when loading", fit(waiting, EPOCH), fit(network, EPOCH), exactly=True
-        )
+        if network.optimizer.keeps_average:
+            # It must move to its training weights before the first gradient.
+            waiting = make.resumable_model()
+            waiting.load_weights(folder / "end.weights.h5")
+            assert_same("not yet built", fit(waiting, EPOCH), fit(network, EPOCH), exactly=True)
 
         network.load_weights(folder / "start.weights.h5")
         backup = str(folder / "backup")

@@ -24,6 +24,7 @@ def with_adam(rate=1e-3):
     return lambda: regressor(optimizer=keras.optimizers.Adam(rate))
 
 
+@pytest.mark.slow
 def test_a_few_fits_repeat_exactly_and_end_in_the_winners_own_weights(folder, monkeypatch):
     monkeypatch.setattr(keeping, "COSTLY_SECONDS", 0)
     problem, options = (

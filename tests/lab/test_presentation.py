@@ -19,6 +19,7 @@ import kopt
 DIVERGES = "sgd(learning_rate=1e30)"
 
 
+@pytest.mark.slow
 def test_each_contender_gets_one_summary_and_the_experiment_gets_the_verdict(folder, capsys):
     place = Client().experiment("tiny")
     client().set_experiment_tag(place, "mlflow.note.content", "My own notes.")
@@ -45,6 +46,7 @@ def test_each_contender_gets_one_summary_and_the_experiment_gets_the_verdict(fol
     assert notes.startswith("My own notes.") and notes.count("lowest validation loss") == 1
 
 
+@pytest.mark.slow
 def test_a_repeat_reads_only_the_runs_that_it_used(folder, monkeypatch):
     compare(tiny(), "sgd", **QUICK | {"seeds": 4})
     needed = compare(tiny(), "sgd", **QUICK).study.runs
@@ -107,6 +109,7 @@ def test_a_metric_that_only_the_user_can_make_is_left_to_their_builder(folder):
     assert publishing.stored(store, *archive.latest(store)[0]).paste_line == result.paste_line
 
 
+@pytest.mark.slow
 def test_only_a_schedule_of_fixed_length_gets_that_caveat(folder):
     def has_caveat(optimizer):
         return any("fixed length" in x for x in compare(tiny(), optimizer, **QUICK).caveats)

@@ -60,6 +60,7 @@ def test_an_active_run_gets_the_verdict_and_a_link(folder):
     assert tags["mlflow.note.content"] == f"Mine.\n\n[kopt's study]({tags['kopt.link']})"
 
 
+@pytest.mark.slow
 def test_a_named_experiment_holds_several_problems(folder, monkeypatch):
     compare(tiny(name="first"), SGD, experiment="/Users/me/lab", **QUICK)
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "/Users/me/lab")
@@ -80,6 +81,7 @@ def test_an_experiment_can_be_chosen_by_its_number(folder, monkeypatch):
         train(tiny(), SGD, epochs=1)
 
 
+@pytest.mark.slow
 def test_a_report_misses_the_runs_that_were_deleted(folder):
     result = compare(tiny(), [SGD, "sgd(learning_rate=0.001)", "sgd(learning_rate=0.0)"], **QUICK)
     assert result.rows[0]["contender"] == SGD
@@ -118,6 +120,7 @@ problem = Problem(regressor, (X, SCALE * Y + np.loadtxt("shift.txt")))
 """
 
 
+@pytest.mark.slow
 def test_a_file_is_run_anew_with_what_it_reads_and_imports(folder, monkeypatch):
     Path("mine.py").write_text(MINE)
     monkeypatch.syspath_prepend(folder)

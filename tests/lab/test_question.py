@@ -106,6 +106,7 @@ def classifier():
     return model
 
 
+@pytest.mark.slow
 def test_metrics_keep_their_names_and_have_their_directions():
     for _ in range(2):
         found = Trainer(Problem(classifier, (X, Y > 0))).metrics

@@ -27,6 +27,7 @@ def scheduled():
     return tiny(callbacks=lambda: [keras.callbacks.LearningRateScheduler(from_config)])
 
 
+@pytest.mark.slow
 def test_it_starts_afresh_says_what_it_leaves_and_resumes_the_latest_attempt(folder, monkeypatch):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*afresh")

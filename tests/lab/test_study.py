@@ -159,6 +159,7 @@ class Faulty(kopt.Optimizer):
         raise RuntimeError("out of ideas")
 
 
+@pytest.mark.slow
 def test_an_exception_and_a_divergence_are_recorded_while_the_others_finish(folder):
     result = compare(tiny(), [Faulty, "sgd(learning_rate=1e20)", "adagrad"], **QUICK)
     assert list(result.errors) == ["Faulty"] and "out of ideas" in result.errors["Faulty"]
@@ -170,6 +171,7 @@ def test_an_exception_and_a_divergence_are_recorded_while_the_others_finish(fold
     ] == [True] * 3
 
 
+@pytest.mark.slow
 def test_a_deleted_experiment_and_a_name_with_quotes(folder):
     name = 'it\'s "50%" <b>'
     compare(tiny(name=name), "sgd(learning_rate=0.1)", **QUICK)

@@ -113,6 +113,7 @@ def test_two_numbered_classes_stay_numbers(folder):
     assert ((found["probability_1"] > 0.5) == (found.prediction == 1)).all()
 
 
+@pytest.mark.slow
 def test_a_long_tail_is_learned_as_logs_and_no_cell_is_stored(folder):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame(

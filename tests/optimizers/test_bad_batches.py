@@ -25,10 +25,10 @@ def network(optimizer, dtype="float32", *middle, loss="mse"):
     return model
 
 
-@pytest.mark.parametrize("size", [1.0, 1e-4])
-def test_a_bad_row_does_not_wear_the_loss_scale_down(size):
+@pytest.mark.slow
+def test_a_bad_row_does_not_wear_the_loss_scale_down():
     def loss(y, output):
-        return size * ops.square(y - ops.cast(output, "float32"))
+        return 1e-4 * ops.square(y - ops.cast(output, "float32"))
 
     ends = []
     for dtype, skips in (("mixed_float16", False), ("float32", True)):

@@ -15,9 +15,14 @@ ELSEWHERE = {"fresh_process", "replicas", "devices", "backends"}
 
 # Compiling it all takes too long for each change, so `make test-rest` runs what is marked `slow`.
 # `make test` checks what the rule decides on every optimizer, and what the base class decides on
-# one optimizer for each kind of state.
+# one optimizer for each kind of state, or on the last of those alone if it takes a `fit`.
 OF_THE_RULE = {"descent", "configuration", "compilation"}
 KINDS = ["Adam", "Muon", "Prodigy", "ScheduleFreeAdamW"]
+
+
+def is_quick(name, holds):
+    needs_fit = hasattr(kopt.testing.fitting, holds)
+    return holds in OF_THE_RULE or name in (KINDS[-1:] if needs_fit else KINDS)
 
 
 def slow(*values):
@@ -33,7 +38,7 @@ def check(*optimizers, only):
 @pytest.mark.parametrize(
     ("name", "holds"),
     [
-        (name, holds) if name in KINDS or holds in OF_THE_RULE else slow(name, holds)
+        (name, holds) if is_quick(name, holds) else slow(name, holds)
         for name in NAMES
         for holds in PROPERTIES
         if holds not in ELSEWHERE
@@ -55,6 +60,7 @@ def test_all_backends_agree():
     check(*map(make, NAMES), only="backends")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "optimizer",
     [
@@ -94,7 +100,7 @@ FAULTS = [
     pytest.param(broken.SubtractsLargeSums, "small_state"),
     pytest.param(broken.HidesBadGradients, "skipping"),
     pytest.param(broken.NeverStartsAnew, "fitted_schedule"),
-    pytest.param(broken.LeavesStateBehind, "devices", marks=tensorflow_only),
+    pytest.param(broken.LeavesStateBehind, "devices", marks=[tensorflow_only, pytest.mark.slow]),
     pytest.param(broken.SchedulesByBatch, "accumulation"),
     pytest.param(broken.UnscalesInAnyWrapper, "mixed_precision"),
     pytest.param(broken.HidesItsAverage, "keras_callbacks"),
@@ -105,9 +111,9 @@ FAULTS = [
     pytest.param(broken.ConstrainsOneCopy, "constraints"),
     pytest.param(broken.SquaresAnyGradient, "extreme_gradients"),
     pytest.param(broken.HidesItsSquares, "small_state"),
-    pytest.param(broken.SeedsFromItsProcess, "fresh_process"),
-    pytest.param(broken.AveragesReplicasAgain, "replicas"),
-    pytest.param(broken.KnowsItsBackend, "backends", marks=tensorflow_only),
+    slow(broken.SeedsFromItsProcess, "fresh_process"),
+    slow(broken.AveragesReplicasAgain, "replicas"),
+    pytest.param(broken.KnowsItsBackend, "backends", marks=[tensorflow_only, pytest.mark.slow]),
 ]
 
 

@@ -303,6 +303,7 @@ def test_adam_fails_on_the_example_of_reddi_et_al_and_amsgrad_does_not(amsgrad, 
     assert found == pytest.approx(end, abs=0.05)
 
 
+@pytest.mark.slow
 def test_importing_kopt_needs_only_keras_and_its_backend():
     import subprocess
     import sys

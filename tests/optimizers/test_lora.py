@@ -47,7 +47,7 @@ def losses(model, epochs=3):
     return model.fit(X, Y, 8, epochs, shuffle=False, verbose=0).history["loss"]
 
 
-@pytest.mark.parametrize("build", [adapted, LoadedLate])
+@pytest.mark.parametrize("build", [adapted, pytest.param(LoadedLate, marks=pytest.mark.slow)])
 def test_it_resumes_from_either_kind_of_file(build, tmp_path):
     keras.utils.set_random_seed(0)
     model, rebuilt = compiled(build()), compiled(build())

@@ -69,6 +69,7 @@ def test_a_tables_model_predicts_the_same(release, target):
 @pytest.mark.parametrize(
     "version", ["0.1.0", *(pytest.param(x, marks=pytest.mark.slow) for x in SINCE_FORMAT_2)]
 )
+@pytest.mark.slow
 def test_the_same_command_carries_on_in_it_and_loses_nothing(release):
     old = {x.info.run_id: repr(x.to_dictionary()) for x in logged("diabetes")}
     assert [row["replicates"] for row in run(*record.COMPARE)["leaderboard"]] == [3] * 3

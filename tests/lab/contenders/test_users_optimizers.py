@@ -54,6 +54,7 @@ def sparing(*names):
     return optimizer
 
 
+@pytest.mark.slow
 def test_a_keras_optimizer_keeps_its_exclusions():
     _, scores = assert_like_pasted(tiny(), [sparing("kernel", "gamma"), sparing("bias")])
     assert len(set(scores)) == 2

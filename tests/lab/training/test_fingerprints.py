@@ -304,6 +304,7 @@ def sloped(learning_rate):
 
 
 @pytest.mark.parametrize("optimizer", [Damped, KerasDamped, sloped, kopt.SGD(lambda: SLOPE / 9)])
+@pytest.mark.slow
 def test_an_optimizer_of_the_users_is_proven_by_its_config_or_its_trace(optimizer, monkeypatch):
     def current():
         trainer = Trainer(tiny())

@@ -66,6 +66,7 @@ class NamedLikeAMeasurement(Total):
         pytest.param(ResetsInNumpy, "fit" if BACKEND != "jax" else "jax", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_a_metric_of_the_users_has_the_value_that_fit_gives_it(metric, runner):
     def build(**options):
         return regressor(metrics=[metric()], **options)

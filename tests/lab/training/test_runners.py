@@ -202,6 +202,7 @@ def test_a_users_own_callback_sets_a_constant_rate_and_is_told_so_under_a_schedu
 
 @pytest.mark.parametrize("runner", RUNNERS)
 @pytest.mark.parametrize("is_stream", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_trial_can_end_within_an_epoch_and_its_schedule_with_it(runner, is_stream):
     batches, steps = Replay((X, Y), 30), 6
     problem = Problem(
@@ -403,6 +404,7 @@ def test_wrong_options_are_explained(options, message):
 
 
 @pytest.mark.parametrize("runner", RUNNERS)
+@pytest.mark.slow
 def test_idle_contenders_free_their_state_and_stay_compiled(runner, monkeypatch):
     def build():
         return regressor(layers.Dense(160, "tanh"), layers.Dense(160, "tanh"))

@@ -149,6 +149,7 @@ def test_the_states_size_is_measured():
     assert run_trial(Trainer(tiny())).summary["state_bytes"] == pytest.approx(2 * 4 * 49, abs=100)
 
 
+@pytest.mark.slow
 def test_frames_dicts_several_outputs_and_sample_weights():
     def build():
         left, right = keras.Input((3,), name="left"), keras.Input((1,), name="right")
