@@ -38,17 +38,20 @@ class ScheduleFitter(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         # At every epoch, since only then is it known where `BackupAndRestore` resumes.
         self._epoch, self._calls = epoch, {x: x.rate.calls() for x in self._optimizers}
-        self._fit(batches=0)
+        for optimizer in self._optimizers:
+            self._fit(optimizer, batches=0)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if batch and self._optimizers and not self._has_counted:
-            self._has_counted = True
-            for optimizer, before in self._calls.items():
-                optimizer.binding.take_state_back()
-                # One batch can't show an optimizer that steps less often.
-                if (pace := (optimizer.rate.calls() - before) / batch) > 1 or not self._epoch:
-                    optimizer.rate.pace = max(pace, 1)
-            self._fit(batch)
+        if not batch or self._has_counted:
+            return
+        self._has_counted = True
+        for optimizer, before in self._calls.items():
+            optimizer.binding.take_state_back()
+            pace = max((optimizer.rate.calls() - before) / batch, 1)
+            # One batch can't show an optimizer that steps less often, so a resumed one is trusted.
+            if pace != optimizer.rate.pace and (pace > 1 or not self._epoch):
+                optimizer.rate.pace = pace
+                self._fit(optimizer, batch)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         for optimizer, before in self._calls.items():
@@ -57,13 +60,12 @@ class ScheduleFitter(keras.callbacks.Callback):
             if not self.model.stop_training:
                 optimizer.rate.pace = max(pace, 1) if may_skip or not pace else pace
 
-    def _fit(self, batches: int) -> None:
-        for optimizer in self._optimizers:
-            optimizer.rate.fit_to(sum(self._lengths[: self._epoch]) + batches, sum(self._lengths))
+    def _fit(self, optimizer: Optimizer, batches: int) -> None:
+        optimizer.rate.fit_to(sum(self._lengths[: self._epoch]) + batches, sum(self._lengths))
 
 
-class Watchman(keras.callbacks.Callback):
-    """Warns of a rate that stays at 0, and of steps that are skipped all the time."""
+class Warner(keras.callbacks.Callback):
+    """Warns of training in vain: a rate of 0, many skipped steps, or LoRA's adapters at 0."""
 
     def __init__(self, optimizers: list[Optimizer]) -> None:
         super().__init__()

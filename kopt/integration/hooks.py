@@ -23,7 +23,7 @@ from ..backend import keras_internals as internals
 from ..optimizer import Optimizer
 from . import wrappers
 from .averaging import AveragedWeights, needs_averaged_weights, swap_weights
-from .callbacks import ScheduleFitter, Watchman
+from .callbacks import ScheduleFitter, Warner
 from .inputs import epoch_lengths, input_batches
 from .options import refresh_from_now_on, refreshes_batch_norm
 
@@ -145,7 +145,7 @@ def _callbacks(arguments: dict[str, Any], optimizers: list[Optimizer]) -> Any:
     theirs = given.callbacks if is_list else keras.tree.flatten(given or [])
     ours: list[keras.callbacks.Callback] = [
         ScheduleFitter(optimizers, functools.partial(epoch_lengths, dict(arguments))),
-        Watchman(wrappers.own_optimizers(arguments["self"])),
+        Warner(wrappers.own_optimizers(arguments["self"])),
     ]
     if needs_averaged_weights(arguments["self"]):
         own = [x for x in theirs if isinstance(x, AveragedWeights)]
