@@ -46,10 +46,8 @@ def predict(model: str | Path, file: pd.DataFrame | str | Path, **table: Any) ->
     result = _decoded(outputs, encoding).set_axis(cells.rows[is_used])
     every = np.sort([*cells.rows, *(x for rows in cells.skipped.values() for x in rows)])
     if len(empty := np.setdiff1d(every, result.index)):
-        message = (
-            f"Rows without data, which get no prediction: {len(empty):,} (first in row {empty[0]})."
-        )
-        warnings.warn(message, stacklevel=3)
+        count = f"{len(empty):,} (first in row {empty[0]})"
+        warnings.warn(f"Rows without data, which get no prediction: {count}.", stacklevel=3)
         # A class such as 1 would otherwise become 1.0.
         result = result.astype({"prediction": object if encoding.classes else float}).reindex(every)
     return result.set_axis(file.index if isinstance(file, pd.DataFrame) else range(len(result)))

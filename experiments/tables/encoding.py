@@ -24,7 +24,7 @@ from .options import check_size
 MAX_LEVELS = 100
 FORMAT = 2
 _ENTRY = "kopt-table.json"
-_LARGEST_JSON = 2**26
+_LARGEST_JSON, _ENOUGH = 2**26, 100_000
 _STRAY = 7
 """A value that lies this many times the usual range's width outside it is taken for missing."""
 _YEAR, _WEEK, _DAY = 365.25, 7.0, 1.0
@@ -77,7 +77,10 @@ def usual_range(known: np.ndarray) -> tuple[float, float]:
     """All but a hundredth at each end, and as much again on either side. No one cell moves it."""
     if not len(known):
         return 0.0, 0.0
-    low, high = np.quantile(known, 0.01, method="higher"), np.quantile(known, 0.99, method="lower")
+    # Also among the distinct values, or a column that is mostly 0 would have no range.
+    samples = (some := known[:: 1 + len(known) // _ENOUGH]), np.unique(some)
+    low = min(np.quantile(x, 0.01, method="higher") for x in samples)
+    high = max(np.quantile(x, 0.99, method="lower") for x in samples)
     low, high = map(float, (low, high) if low < high else (known.min(), known.max()))
     return 2 * low - high, 2 * high - low
 
@@ -131,20 +134,9 @@ def fit_feature(column: Column, train: np.ndarray, seen: np.ndarray, is_time: bo
     mean, scale = _standardized(_tamed(values, bounds, knee))
     has_trend, marks_missing = not (is_time and kind == "date"), len(known) < len(own)
     width = 2 * len(periods) + has_trend + marks_missing
-    trend = mean, scale if has_trend else None
-    return Feature(
-        name,
-        kind,
-        width,
-        column.unit,
-        *trend,
-        marks_missing,
-        periods,
-        (),
-        bounds,
-        knee,
-        column.spelling,
-    )
+    trend = Feature(name, kind, width, column.unit, mean, scale if has_trend else None)
+    learned: dict[str, Any] = {"bounds": bounds, "knee": knee, "spelling": column.spelling}
+    return dataclasses.replace(trend, marks_missing=marks_missing, periods=periods, **learned)
 
 
 @dataclass(frozen=True)
@@ -172,9 +164,8 @@ class Encoding:
             values, offset = target.values[train].astype("float64"), log_offset(target)
             learned = values if offset is None else np.log(values + offset)
             (mean, scale), floor = _standardized(learned), 0 if values.min() >= 0 else None
-            return cls(
-                features, target.name, [], mean, scale if offset is None else 1, offset, floor
-            )
+            scale = scale if offset is None else 1.0
+            return cls(features, target.name, [], mean, scale, offset, floor)
         labels = [
             x if isinstance(x, int | float) else str(x).strip() for x in target.labels.tolist()
         ]
@@ -195,16 +186,14 @@ class Encoding:
         if len(self.classes) > 2:
             return target.values
         values = target.values.astype("float64")[:, None]
-        return (
-            (values if self.offset is None else np.log(values + self.offset)) - self.mean
-        ) / self.scale
+        learned = values if self.offset is None else np.log(values + self.offset)
+        return (learned - self.mean) / self.scale
 
     def in_own_units(self, outputs: np.ndarray) -> np.ndarray:
         """The inverse of `targets`, for a regression."""
         values = outputs.astype("float64") * self.scale + self.mean
-        return np.clip(
-            values if self.offset is None else np.exp(values) - self.offset, self.floor, np.inf
-        )
+        values = values if self.offset is None else np.exp(values) - self.offset
+        return np.clip(values, self.floor, np.inf)
 
     def add_to(self, model_file: Path) -> None:
         """Keras loads a model without minding other entries of its archive."""
@@ -217,15 +206,10 @@ class Encoding:
             raise KoptError(f"There is no file {model_file}.")
         try:
             with zipfile.ZipFile(model_file) as archive:
-                check_size(model_file.name, 0, 0, sum(x.file_size for x in archive.infolist()))
-                if any(
-                    x.file_size > _LARGEST_JSON
-                    for x in archive.infolist()
-                    if x.filename.endswith(".json")
-                ):
-                    raise KoptError(
-                        f"{model_file.name} has over 64 MiB of JSON, which is the limit."
-                    )
+                sizes = {x.filename: x.file_size for x in archive.infolist()}
+                check_size(model_file.name, 0, 0, sum(sizes.values()))
+                if max(sizes[_ENTRY], sizes.get("config.json", 0)) > _LARGEST_JSON:
+                    raise KoptError(f"{model_file.name} has over 64 MiB of JSON, the limit.")
                 stored = json.loads(archive.open(_ENTRY).read(_LARGEST_JSON))
             if stored.pop("format") > FORMAT:
                 raise KoptError(f"{model_file.name} was saved by a newer kopt. Upgrade it.")

@@ -57,10 +57,8 @@ def _as_learned(column: Column, feature: Feature) -> Column:
     else:
         is_other = feature.unit.lstrip("$€£") in _MULTIPLES
     if is_other and column.unit != feature.unit:
-        now, then = (
-            f"numbers in {x}" if x else "plain numbers" for x in (column.unit, feature.unit)
-        )
-        raise _misfit(column, now, then)
+        units = (f"numbers in {x}" if x else "plain numbers" for x in (column.unit, feature.unit))
+        raise _misfit(column, *units)
     return column
 
 
@@ -83,7 +81,6 @@ def warn(column: Column, feature: Feature, rows: np.ndarray, is_used: np.ndarray
         why = "far from the values that the model knows, or in other units"
         found[why] = (column.values < low) | (column.values > high)
     affected = {why: rows[x & is_used] for why, x in found.items()}
-    if counts := [
-        f"{len(x):,} {why} (first in row {x[0]})" for why, x in affected.items() if len(x)
-    ]:
+    counts = [f"{len(x):,} {why} (first in row {x[0]})" for why, x in affected.items() if len(x)]
+    if counts:
         warnings.warn(f"Cells of {column.name!r}: {'; '.join(counts)}.", stacklevel=4)

@@ -353,3 +353,11 @@ def test_one_huge_cell_moves_no_other_input_and_its_row_is_named(row):
     gaps = [a.data[0] - b.data[0] for a, b in zip(clean.splits(0), spoilt.splits(0), strict=True)]
     *others, own = np.sort(np.abs(np.concatenate(gaps)).ravel())
     assert max(others) < 0.1 and own < 4
+
+
+def test_the_few_amounts_in_a_column_of_zeros_are_not_strays():
+    gains = np.zeros(4000)
+    gains[::80] = np.geomspace(10, 50_000, 50).round()
+    frame = pd.DataFrame({"gain": gains, "y": np.random.default_rng(0).normal(size=4000)})
+    x = loading.load(frame, target="y").train.data[0]
+    assert len(np.unique(x)) > 20 and "far from" not in loading.load(frame, target="y").notes[-1]
