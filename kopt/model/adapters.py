@@ -13,11 +13,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from ..backend import Variable, dtype_of
+from ..backend import Variable, dtype_of, working_dtype
 from ..backend.keras_internals import identity, lora_base
 from .layers import Member, members
 
-PREFIX = "adapter."
+PREFIX, _ALPHA = "adapter.", ".alpha"
 
 
 def _pairs(variables: Sequence[Variable], trained: Sequence[Variable]) -> list[list[Variable]]:
@@ -41,10 +41,26 @@ def _name(member: Member) -> str:
     return PREFIX + member.address.replace("/", ".")
 
 
-def export(model: keras.Model | None, trained: Sequence[Variable]) -> dict[str, Variable]:
+def _wide(variable: Variable) -> np.ndarray:
+    """HDF5 has no bfloat16."""
+    return ops.convert_to_numpy(ops.cast(variable, working_dtype(variable)))
+
+
+def export(model: keras.Model | None, trained: Sequence[Variable]) -> dict[str, np.ndarray]:
     known = _members(model, trained)
     pairs = _pairs([x.variable for x in known.values()], trained)
-    return {_name(known[identity(v)]): v for pair in pairs for v in pair}
+    alphas = {_name(known[identity(a)]) + _ALPHA: known[identity(a)].layer for a, _ in pairs}
+    found = {name: np.array(layer.lora_alpha) for name, layer in alphas.items()}
+    return found | {_name(known[identity(v)]): _wide(v) for pair in pairs for v in pair}
+
+
+def restore_alphas(
+    model: keras.Model | None, trained: Sequence[Variable], saved: Mapping[str, np.ndarray]
+) -> None:
+    """For a model that has just been loaded. Keras 3.15 forgets the `lora_alpha` of some layers."""
+    for member in _members(model, trained).values():
+        if (alpha := saved.get(_name(member) + _ALPHA)) is not None:
+            member.layer.lora_alpha = alpha.item()
 
 
 def revive(

@@ -45,6 +45,7 @@ class OptimizerState:
         self._progress_before_loading: Arrays = {}
         # LoRA's saved matrices. None once the model's are known to be alive.
         self._adapters: Arrays | None = {}
+        self._is_in_load_model = False
 
     @property
     def is_waiting(self) -> bool:
@@ -68,6 +69,7 @@ class OptimizerState:
             self._binding.is_frozen = False
             raise
         self.excluded.clear()
+        self._is_in_load_model = internals.is_loading()
         loaded, self._loaded = self._loaded, {}
         with stepping.eagerly():
             self._create_engine(layout)
@@ -163,6 +165,11 @@ class OptimizerState:
     def load(self, store: Any) -> None:
         self._adapters = {}
         self._load(store)
+        if self._is_in_load_model:
+            self._is_in_load_model = False
+            adapters.restore_alphas(
+                self._binding.model(), self.engine.memory.weights, self._adapters
+            )
         self.revive_adapters(is_final=False)
 
     def _load(self, store: Any) -> None:

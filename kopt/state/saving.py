@@ -9,7 +9,8 @@ Format 3 holds:
     learning_rate       unless it follows a schedule
     span                where a self-fitting schedule stood: its first update, and its length
     pace                with `span`, the calls of `apply` for each batch
-    adapter.<address>   one of LoRA's matrices, which Keras's own part of the file lacks
+    adapter.<address>   one of LoRA's matrices, which Keras's own part of the file lacks. The
+                        first of a pair also has its layer's `.alpha`
     missed              for each variable, the updates in which it had no gradient
     skipped             with `skip_nonfinite`, the steps that were skipped
     shared.<name>       state of all variables together
@@ -72,7 +73,7 @@ def export(about: dict[str, str], memory: Memory | None, binding: Binding) -> Ar
         name: to_array(v) for name, v in _plain_variables(memory, range(len(weights))).items()
     }
     arrays["missed"] = to_array(memory.missed)
-    arrays |= {name: to_array(v) for name, v in adapters.export(binding.model(), weights).items()}
+    arrays |= adapters.export(binding.model(), weights)
     for bucket in memory.buckets:
         for name, variable in bucket.state.items():
             members = bucket.split_array(to_array(variable), name in bucket.scalars)

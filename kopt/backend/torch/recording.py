@@ -63,6 +63,7 @@ class Recorder(TorchDispatchMode):
         self.program = Program()
         # By `id`. Holding the tensor keeps its `id` from being reused.
         self._known: dict[int, tuple[torch.Tensor, Scalar | Scaled]] = {}
+        self._kind: Any = np.float64  # That of the operation that is being recorded.
         self._tested: dict[int, Scaled] = {}
 
     def take_scalar(self, x: torch.Tensor, value: Any) -> None:
@@ -176,7 +177,9 @@ class Recorder(TorchDispatchMode):
             if isinstance(y, Scaled):
                 return y
             return self._plus(Scaled(self._plain(x)), y)
-        quotient = self._scalar(lambda a, b: np.float64(b) / a, a, b).slot
+        # The sum will be multiplied by `a` as rounded, so divide by that.
+        kind = self._kind
+        quotient = self._scalar(lambda a, b: np.float64(b) / kind(a), a, b).slot
         if isinstance(y, Scalar):
             return Scaled(self._on_lists("add", x.slot, quotient).slot, x.factor)
         if self._holds(lambda a, b: 0 < b < 1 and abs(a + b - 1) < 1e-15, a, b):
@@ -226,6 +229,7 @@ class Recorder(TorchDispatchMode):
         )
         if is_mixed or result.dtype not in (torch.float32, torch.float64):
             return None
+        self._kind = _AS_NUMPY[result.dtype]
         return self._arithmetic(name, *values)
 
     def _arithmetic(self, name: str, x: Any, y: Any = None, *others: Any) -> Scaled | None:
