@@ -85,16 +85,20 @@ class Engine:
 
     def swap(self, averaged: bool, positions: Sequence[int]) -> None:
         """Move to the rule's averaged or training weights."""
-        chosen = set(positions)
-        work = [
-            Work(bucket, replace(bucket.traits, lazy=False), bucket.gate(chosen, {}))
-            for bucket in self.memory.buckets
-            if chosen.intersection(bucket.positions)
-        ]
+        work = self._work_on(set(positions), {})
         step = self.rule.to_average if averaged else self.rule.to_training
         self._dispatcher.descend(step, work, self.memory.common(0.0))
         if averaged:
             self._project_weights(positions, {})
+
+    def _work_on(self, chosen: set[int], active: Flags) -> list[Work]:
+        """For a pass without gradients, over all rows of these variables."""
+        flags = {p: flag for p, flag in active.items() if p in chosen}
+        return [
+            Work(bucket, replace(bucket.traits, lazy=False), bucket.gate(chosen, flags))
+            for bucket in self.memory.buckets
+            if chosen.intersection(bucket.positions)
+        ]
 
     def finalize(self, positions: Sequence[int]) -> None:
         """Put the averaged weights into the model: the rule's, and then those of `use_ema`."""
@@ -197,13 +201,8 @@ class Engine:
         """Project the rule's copies of the weights, and then the weights."""
         chosen = {p for p in positions if self.memory.weights[p].constraint is not None}
         if self.rule.constrain and chosen:
-            flags = {p: flag for p, flag in active.items() if p in chosen}
-            for bucket in self.memory.buckets:
-                if chosen.intersection(bucket.positions):
-                    work = Work(
-                        bucket, replace(bucket.traits, lazy=False), bucket.gate(chosen, flags)
-                    )
-                    self._dispatcher.constrain(work, common)
+            for work in self._work_on(chosen, active):
+                self._dispatcher.constrain(work, common)
         self._project_weights(chosen, active)
 
     def _project_weights(self, positions: Iterable[int], active: Flags) -> None:

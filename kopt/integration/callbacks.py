@@ -18,11 +18,11 @@ class ScheduleFitter(keras.callbacks.Callback):
     """Tells schedules how long this `fit` is, and how many updates it makes of a batch.
 
     Args:
-        epoch_lengths: The batches in each epoch, from `fit`'s own count and the number of epochs.
+        epoch_lengths: From `fit`'s own count, the batches in each epoch until they repeat.
     """
 
     def __init__(
-        self, optimizers: list[Optimizer], epoch_lengths: Callable[[int, int], list[int]]
+        self, optimizers: list[Optimizer], epoch_lengths: Callable[[int], list[int]]
     ) -> None:
         super().__init__()
         self._optimizers = [x for x in optimizers if fits_itself(x.rate.source)]
@@ -32,8 +32,7 @@ class ScheduleFitter(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         if self._optimizers:
-            steps, epochs = self.params.get("steps") or 0, self.params.get("epochs", 0)
-            self._lengths = self._epoch_lengths(steps, epochs)
+            self._lengths = self._epoch_lengths(self.params.get("steps") or 0)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         # At every epoch, since only then is it known where `BackupAndRestore` resumes.
@@ -55,13 +54,18 @@ class ScheduleFitter(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         for optimizer, before in self._calls.items():
-            pace = (optimizer.rate.calls() - before) / self._lengths[epoch]
+            pace = (optimizer.rate.calls() - before) / self._lengths[epoch % len(self._lengths)]
             may_skip = optimizer.skip_nonfinite or optimizer.is_loss_scaled
             if not self.model.stop_training:
                 optimizer.rate.pace = max(pace, 1) if may_skip or not pace else pace
 
     def _fit(self, optimizer: Optimizer, batches: int) -> None:
-        optimizer.rate.fit_to(sum(self._lengths[: self._epoch]) + batches, sum(self._lengths))
+        total = self._batches_in(self.params.get("epochs", 0))
+        optimizer.rate.fit_to(self._batches_in(self._epoch) + batches, total)
+
+    def _batches_in(self, epochs: int) -> int:
+        passes, rest = divmod(epochs, len(self._lengths))
+        return passes * sum(self._lengths) + sum(self._lengths[:rest])
 
 
 class Warner(keras.callbacks.Callback):

@@ -201,7 +201,7 @@ def _wrap_train_on_batch(original: Method) -> Method:
     @functools.wraps(original)
     def train_on_batch(model: keras.Model, x: Any, *args: Any, **kwargs: Any) -> Any:
         optimizers = wrappers.optimizers_of(model)
-        for optimizer in wrappers.within(getattr(model, "optimizer", None)):
+        for optimizer in wrappers.own_optimizers(model):
             # `apply` does these too, but doesn't run again once the step is compiled.
             optimizer.rate.require_length()
             optimizer.state.revive_adapters()

@@ -1,6 +1,5 @@
 """Batches of a model's inputs, from whatever `fit` was given."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -53,18 +52,18 @@ def training_share(arguments: dict[str, Any]) -> float:
     return 1 - (arguments.get("validation_split") or 0) if is_split else 1.0
 
 
-def epoch_lengths(arguments: dict[str, Any], steps: int, epochs: int) -> list[int]:
+def epoch_lengths(arguments: dict[str, Any], steps: int) -> list[int]:
     """The batches in each epoch of a `fit` with these arguments, which says that it has `steps`.
 
-    With `steps_per_epoch`, Keras finishes its last execution, and stops where the data run out.
+    The list covers one pass over the data, and then repeats. With `steps_per_epoch`, Keras
+    finishes its last execution, and stops where the data run out.
     """
     if not arguments.get("steps_per_epoch"):
-        return [steps] * epochs
+        return [steps]
     steps += -steps % arguments["self"].steps_per_execution
     size, share = arguments.get("batch_size") or 32, training_share(arguments)
     available = batch_count(arguments.get("x"), size, share) or steps
-    one_pass = [min(steps, available - start) for start in range(0, available, steps)]
-    return list(itertools.islice(itertools.cycle(one_pass), epochs))
+    return [min(steps, available - start) for start in range(0, available, steps)]
 
 
 def _as_input(x: Any) -> Tensor:

@@ -13,7 +13,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from ..backend import Variable, dtype_of, working_dtype
+from ..backend import Variable, dtype_of
 from ..backend.keras_internals import identity, lora_base
 from .layers import Member, members
 
@@ -41,17 +41,17 @@ def _name(member: Member) -> str:
     return PREFIX + member.address.replace("/", ".")
 
 
-def _wide(variable: Variable) -> np.ndarray:
-    """HDF5 has no bfloat16."""
-    return ops.convert_to_numpy(ops.cast(variable, working_dtype(variable)))
-
-
-def export(model: keras.Model | None, trained: Sequence[Variable]) -> dict[str, np.ndarray]:
+def matrices(model: keras.Model | None, trained: Sequence[Variable]) -> dict[str, Variable]:
+    """By their names in a file."""
     known = _members(model, trained)
     pairs = _pairs([x.variable for x in known.values()], trained)
-    alphas = {_name(known[identity(a)]) + _ALPHA: known[identity(a)].layer for a, _ in pairs}
-    found = {name: np.array(layer.lora_alpha) for name, layer in alphas.items()}
-    return found | {_name(known[identity(v)]): _wide(v) for pair in pairs for v in pair}
+    return {_name(known[identity(v)]): v for pair in pairs for v in pair}
+
+
+def alphas(model: keras.Model | None, trained: Sequence[Variable]) -> dict[str, np.ndarray]:
+    known = _members(model, trained)
+    firsts = [known[identity(a)] for a, _ in _pairs([x.variable for x in known.values()], trained)]
+    return {_name(x) + _ALPHA: np.array(x.layer.lora_alpha) for x in firsts}
 
 
 def restore_alphas(

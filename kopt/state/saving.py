@@ -73,7 +73,8 @@ def export(about: dict[str, str], memory: Memory | None, binding: Binding) -> Ar
         name: to_array(v) for name, v in _plain_variables(memory, range(len(weights))).items()
     }
     arrays["missed"] = to_array(memory.missed)
-    arrays |= adapters.export(binding.model(), weights)
+    arrays |= {k: to_array(v) for k, v in adapters.matrices(binding.model(), weights).items()}
+    arrays |= adapters.alphas(binding.model(), weights)
     for bucket in memory.buckets:
         for name, variable in bucket.state.items():
             members = bucket.split_array(to_array(variable), name in bucket.scalars)

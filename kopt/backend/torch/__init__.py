@@ -193,8 +193,8 @@ class Torch(TorchAlgebra, Adapter):
         }
 
     def native_norms(self, layers: list[keras.Layer]) -> list[Any]:
-        holders = [x for x in layers if isinstance(x, keras.layers.TorchModuleWrapper)]
-        modules = dict.fromkeys(x for holder in holders for x in holder.module.modules())
+        held = [x for x in map(self.native_module, layers) if x is not None]
+        modules = dict.fromkeys(x for module in held for x in module.modules())
         return [x for x in modules if isinstance(x, _BATCH_NORMS) and x.track_running_stats]
 
     @contextlib.contextmanager
