@@ -105,8 +105,12 @@ class Arithmetic:
         return ops.unstack(x)
 
     def saturate(self, x: Tensor, limit: float) -> Tensor:
-        """Clip the finite numbers to plus or minus the limit. The others stay non-finite."""
-        return ops.where(ops.abs(x) < math.inf, ops.clip(x, -limit, limit), x)
+        """Clip to plus or minus the limit. Pass the step that comes of it to `unless_infinite`."""
+        return ops.clip(x, -limit, limit)
+
+    def unless_infinite(self, step: Tensor, g: Tensor) -> Tensor:
+        """The step, but not finite where g isn't. Within `saturate`, this would cost XLA a copy."""
+        return ops.where(ops.abs(g) < math.inf, step, ops.cast(g, dtype_of(step)))
 
     def bitcast(self, x: Tensor, dtype: str) -> Tensor:
         return ops.view(x, dtype)

@@ -76,9 +76,12 @@ class Kernels:
             # The weights may have been loaded since `build` read them.
             state[name] = choose(ops.equal(h.t, 1), self.rule.init(w, h)[name], state[name])
         g = ops.cast(given["g"], dtype) if "g" in given else None
-        if g is not None and dtype == "float32" and self.rule.largest_gradient:
-            g = arithmetic.saturate(g, self.rule.largest_gradient)
+        if limit := self._limit_for(g):
+            g = arithmetic.saturate(g, limit)
         return g, w, state, h
+
+    def _limit_for(self, g: Tensor | None) -> float | None:
+        return self.rule.largest_gradient if g is not None and dtype_of(g) == "float32" else None
 
     def descend(
         self, step_of: Step, traits: Traits, old: Tensors, given: Given, common: Common
@@ -99,6 +102,8 @@ class Kernels:
     ) -> Tensors:
         g, w, state, h = self._arguments(traits, old, given, common)
         step, new = step_of(g, w, State(state), h)
+        if self._limit_for(g):
+            step = arithmetic.unless_infinite(step, given["g"])
         if new.keys() != state.keys():
             raise ValueError(
                 f"The rule returned the state {sorted(new)}, but `init` made {sorted(state)}."

@@ -146,6 +146,10 @@ class Torch(TorchAlgebra, Adapter):
         is_recorded = not torch.compiler.is_compiling() and is_recording()
         return saturate(x, limit) if is_recorded else clipped(x, limit)
 
+    def unless_infinite(self, step: Tensor, g: Tensor) -> Tensor:
+        # Here `saturate` has turned an infinity into NaN.
+        return step
+
     def shift(self, x: Tensor, places: int) -> Tensor:
         if not hasattr(x, "placements"):
             return super().shift(x, places)
